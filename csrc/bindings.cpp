@@ -1,0 +1,82 @@
+// The Python module. It takes addresses and strides, so it trusts its one caller, mnmt_kernels/cpu.py.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+#include "loss.h"
+
+namespace nb = nanobind;
+using namespace mnmt;
+
+namespace {
+
+using PyView = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;
+using PyShape = std::tuple<int64_t, int64_t, int64_t>;
+using PyTerms = std::tuple<double, double, double, double, double>;
+
+View view(const PyView& v) {
+  return std::apply([](auto... fields) { return View{fields...}; }, v);
+}
+
+void init_problem(Problem* self, Isa isa, int threads, Dtype dtype, PyShape shape, PyView a, PyView b, uintptr_t target,
+                  PyTerms terms, unsigned work) {
+  const auto [outer, inner, vocab] = shape;
+  const auto [w0, w1, k0, k1, smoothing] = terms;
+  new (self) Problem{isa,
+                     threads,
+                     dtype,
+                     outer * inner,
+                     inner,
+                     vocab,
+                     view(a),
+                     view(b),
+                     reinterpret_cast<const int64_t*>(target),
+                     {w0, w1, k0, k1, smoothing},
+                     work};
+}
+
+// Faults on fresh 4 KiB pages cost more than all the arithmetic. The kernel may refuse; that is only slower.
+void advise_huge_pages([[maybe_unused]] uintptr_t data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  const uintptr_t page = sysconf(_SC_PAGESIZE), begin = (data + page - 1) / page * page;
+  if (begin < data + bytes)
+    madvise(reinterpret_cast<void*>(begin), (data + bytes - begin) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::enum_<Isa>(m, "Isa").value("avx512", Isa::avx512).value("avx2", Isa::avx2).value("portable", Isa::portable);
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("float16", Dtype::float16)
+      .value("bfloat16", Dtype::bfloat16);
+  m.def("supported_isas", supported_isas);
+  m.def("advise_huge_pages", advise_huge_pages);
+
+  nb::class_<Problem>(m, "Problem")
+      .def("__init__", init_problem)
+      .def(
+          "forward",
+          [](const Problem& self, std::optional<int64_t> ignore_index, uintptr_t loss, uintptr_t saved) {
+            loss_forward(self, ignore_index, reinterpret_cast<float*>(loss), reinterpret_cast<Saved*>(saved));
+          },
+          nb::arg("ignore_index").none(), nb::arg("loss"), nb::arg("saved"), without_gil)
+      .def(
+          "backward",
+          [](const Problem& self, uintptr_t saved, uintptr_t upstream, PyView grad_a, PyView grad_b) {
+            loss_backward(self, reinterpret_cast<const Saved*>(saved), reinterpret_cast<const float*>(upstream),
+                          view(grad_a), view(grad_b));
+          },
+          without_gil);
+}

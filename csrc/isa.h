@@ -1,0 +1,28 @@
+// The instruction sets that kernels are built for, and which of them this CPU runs.
+#pragma once
+
+#include <vector>
+
+namespace mnmt {
+
+enum class Isa { avx512, avx2, portable };
+
+// Fastest first. The compiler's checks include the operating system's support for the registers.
+inline std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas;
+#ifdef __x86_64__
+  // Every CPU with AVX2 has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef MNMT_EMULATE_AVX512
+  const bool avx512 = true;
+#else
+  const bool avx512 = __builtin_cpu_supports("avx512f");
+#endif
+  if (avx2 && avx512) isas.push_back(Isa::avx512);
+  if (avx2) isas.push_back(Isa::avx2);
+#endif
+  isas.push_back(Isa::portable);
+  return isas;
+}
+
+}  // namespace mnmt

@@ -1,0 +1,48 @@
+// A parallel loop. With OpenMP it runs on torch's own threads, which would otherwise spin beside ours.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+namespace mnmt {
+
+// Flushes results under 1e-38 to zero while alive: on x86 each one can cost a hundred cycles.
+class FlushDenormals {
+#ifdef __SSE__
+ public:
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#endif
+};
+
+// Calls body(begin, end) on ranges of `grain` items that cover [0, count). Free threads take the next range.
+template <class Body>
+void parallel_for(int64_t count, int64_t grain, int threads, const Body& body) {
+  std::atomic<int64_t> next{0};
+  auto worker = [&] {
+    [[maybe_unused]] FlushDenormals flush;
+    for (int64_t begin; (begin = next.fetch_add(grain)) < count;) body(begin, std::min(begin + grain, count));
+  };
+  if (threads <= 1 || count <= grain) return worker();
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  worker();
+#else
+  std::vector<std::thread> helpers;
+  for (int64_t i = 1; i < threads && i * grain < count; ++i) helpers.emplace_back(worker);
+  worker();
+  for (auto& helper : helpers) helper.join();
+#endif
+}
+
+}  // namespace mnmt

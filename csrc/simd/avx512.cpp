@@ -1,0 +1,39 @@
+#ifdef __x86_64__
+#include "simd/prelude.h"
+
+#ifdef MNMT_EMULATE_AVX512  // scripts/test-avx512-emulated: the same source on any x86 CPU, through SIMDe
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+MNMT_BEGIN_TARGET("sse2")
+#else
+#ifndef __clang__  // GCC 12 warns of its own header's deliberately undefined vectors
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+MNMT_BEGIN_TARGET("avx512f,avx2,fma,f16c")
+#endif
+namespace mnmt::avx512 {
+
+constexpr int kLanes = 16;
+#include "simd/vectors.h"
+
+// Gives b where either is NaN.
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+inline Vec exp(Vec x) { return exp_in_range(max(splat(-88), x)); }
+
+inline Pair load(const Half* from) {
+  return {_mm512_cvtph_ps(load_unaligned<__m256i>(from)), _mm512_cvtph_ps(load_unaligned<__m256i>(from + kLanes))};
+}
+
+inline void store(Half* to, Pair v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(v.first, _MM_FROUND_TO_NEAREST_INT));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + kLanes), _mm512_cvtps_ph(v.second, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#include "simd/loss_loops.h"
+
+}  // namespace mnmt::avx512
+MNMT_END_TARGET
+#endif

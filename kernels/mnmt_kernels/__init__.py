@@ -1,0 +1,1 @@
+"""The kernels under mnmt: tensors in, tensors out. Private; the public interface is the `mnmt` package."""

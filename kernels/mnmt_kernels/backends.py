@@ -1,0 +1,65 @@
+"""Chooses the backend that computes the rows."""
+
+import functools
+import importlib
+import warnings
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mnmt_kernels import reference
+from mnmt_kernels.terms import Rows
+
+NAMES = ("auto", "triton", "cpu", "torch")
+_MODULES = {"cpu": "mnmt_kernels.cpu", "triton": "mnmt_kernels.gpu.launch"}
+_NATIVE_TO = {"cpu": "cpu", "cuda": "triton"}
+
+
+class Backend(Protocol):
+    def forward(self, rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
+        """Fills `loss` [rows] and `saved` [rows, Saved.WIDTH], both contiguous. An ignored row gets zeros."""
+
+    def backward(
+        self, rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None
+    ) -> None:
+        """Fills the gradients, each row scaled by the contiguous `upstream` [rows].
+
+        Those asked for are all fresh and contiguous, or all the very objects `rows.a` and `rows.b`, which then
+        have unit column stride and do not overlap.
+        """
+
+
+@functools.cache
+def choose(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    """The named backend, or an error that says why it cannot run. "auto" falls to "torch", warning once."""
+    if name == "auto":
+        name = _NATIVE_TO.get(device.type, "torch")
+        if name != "torch" and (reason := obstacle(name, device, dtype)):
+            warnings.warn(
+                f'mnmt is using its slow "torch" backend on {device}: backend="{name}" {reason}. '
+                'Pass backend="torch" to accept that without this warning.',
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            name = "torch"
+    if name == "torch":
+        return reference
+    if reason := obstacle(name, device, dtype):
+        raise RuntimeError(f'backend="{name}" {reason}')
+    return importlib.import_module(_MODULES[name])
+
+
+def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why "cpu" or "triton" cannot run on such tensors, or None if it can."""
+    if dtype == torch.float64:
+        return f"takes float32, float16 and bfloat16, not {dtype}"
+    try:
+        module = importlib.import_module(_MODULES[name])
+    except ImportError as error:
+        remedy = "install Triton 3.6 or newer" if name == "triton" else "reinstall mnmt to build it"
+        return f"did not load ({error}); {remedy}"
+    interpreted = name == "triton" and device.type == "cpu" and module.INTERPRETED
+    if _NATIVE_TO.get(device.type) != name and not interpreted:
+        return f"needs {'CUDA' if name == 'triton' else 'CPU'} tensors, and these are on {device}"
+    return None

@@ -1,0 +1,65 @@
+"""The "cpu" backend: hands addresses and strides to the C++ kernels in csrc/."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from mnmt_kernels import _native
+from mnmt_kernels.terms import Rows
+
+_DTYPES = {
+    torch.float32: _native.Dtype.float32,
+    torch.float16: _native.Dtype.float16,
+    torch.bfloat16: _native.Dtype.bfloat16,
+}
+_HUGE_PAGE = 2 << 20
+
+#: The instruction sets that this CPU runs, fastest first.
+ISAS = {isa.name: isa for isa in _native.supported_isas()}
+
+
+def isa_name() -> str:
+    """The instruction set in use: the fastest, unless MNMT_CPU_ISA names another."""
+    name = os.environ.get("MNMT_CPU_ISA") or next(iter(ISAS))
+    if name not in ISAS:
+        raise ValueError(f"MNMT_CPU_ISA={name!r} does not run on this CPU; choose from {', '.join(ISAS)}")
+    return name
+
+
+def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
+    _problem(rows).forward(ignore_index, loss.data_ptr(), saved.data_ptr())
+
+
+def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None) -> None:
+    for gradient, logits in ((grad_a, rows.a), (grad_b, rows.b)):
+        if gradient is not None and gradient is not logits:
+            advise_huge_pages(gradient)
+    _problem(rows).backward(saved.data_ptr(), upstream.data_ptr(), _view(grad_a), _view(grad_b))
+
+
+def advise_huge_pages(fresh: Tensor) -> None:
+    """Asks for huge pages under a contiguous tensor that nothing has written yet."""
+    if fresh.nbytes >= 2 * _HUGE_PAGE:
+        _native.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
+
+
+def _problem(rows: Rows) -> _native.Problem:
+    return _native.Problem(
+        ISAS[isa_name()],
+        torch.get_num_threads(),
+        _DTYPES[rows.a.dtype],
+        tuple(rows.a.shape),
+        _view(rows.a),
+        _view(rows.b),
+        rows.target.data_ptr(),
+        rows.terms,
+        rows.work,
+    )
+
+
+def _view(tensor: Tensor | None) -> tuple[int, int, int, int]:
+    if tensor is None:
+        return 0, 0, 0, 0
+    outer, inner, column = tensor.stride()
+    return tensor.data_ptr(), outer, inner, column

@@ -1,0 +1,1 @@
+"""The "triton" backend. ../reference.py has the formulas, under the same names."""

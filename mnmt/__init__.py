@@ -1,0 +1,1 @@
+"""Fused kernels for multilingual machine translation. Start at `mnmt.losses`."""

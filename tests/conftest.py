@@ -1,0 +1,61 @@
+import dataclasses
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are defined
+
+from mnmt_kernels import cpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow, HealthCheck.differing_executors],
+)
+settings.load_profile("seeded")
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and self.device == "cpu"
+
+
+@pytest.fixture(params=["torch", "cpu-avx512", "cpu-avx2", "cpu-portable", "triton"])
+def backend(request, monkeypatch):
+    """Every backend, and every instruction set of "cpu". Triton and torch run on a GPU when there is one."""
+    name, _, isa = request.param.partition("-")
+    if name == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if isa:
+        monkeypatch.setenv("MNMT_CPU_ISA", isa)
+    return Backend(name, "cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the instruction sets that this CPU lacks; the header says which ran."""
+    absent = {f"cpu-{isa}" for isa in ("avx512", "avx2") if isa not in cpu.ISAS}
+    items[:] = [
+        item for item in items if not (hasattr(item, "callspec") and item.callspec.params.get("backend") in absent)
+    ]
+
+
+def pytest_report_header():
+    triton = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
+    return f"torch {torch.__version__}; CPU paths: {', '.join(cpu.ISAS)}; Triton on {triton}"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
