@@ -1,10 +1,11 @@
 import dataclasses
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are defined
@@ -17,6 +18,7 @@ settings.register_profile(
     deadline=None,
     database=None,
     max_examples=40,
+    phases=[Phase.explicit, Phase.generate],  # shrinking takes minutes in the interpreter, and the cases are small
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow, HealthCheck.differing_executors],
 )
 settings.load_profile("seeded")
@@ -54,6 +56,28 @@ def pytest_collection_modifyitems(config, items):
 def pytest_report_header():
     triton = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
     return f"torch {torch.__version__}; CPU paths: {', '.join(cpu.ISAS)}; Triton on {triton}"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _interpreter_rounds_like_a_gpu():
+    """Triton's interpreter truncates to bfloat16, where the compiled kernels round to nearest."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        yield
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def convert_through_torch(data, source, destination, rounding):
+        if (source, destination) == (tl.float32, tl.bfloat16):
+            return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+        if (source, destination) == (tl.bfloat16, tl.float32):
+            return torch.tensor(data).view(torch.bfloat16).float().numpy()
+        return convert(data, source, destination, rounding)
+
+    with mock.patch.object(interpreter, "_convert_float", convert_through_torch):
+        yield
 
 
 @pytest.fixture(autouse=True)

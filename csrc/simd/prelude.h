@@ -13,6 +13,9 @@
 #define MNMT_BEGIN_TARGET(isa) MNMT_PRAGMA(clang attribute push(__attribute__((target(isa))), apply_to = function))
 #define MNMT_END_TARGET MNMT_PRAGMA(clang attribute pop)
 #else
-#define MNMT_BEGIN_TARGET(isa) MNMT_PRAGMA(GCC push_options) MNMT_PRAGMA(GCC target(isa))
+// On x86, GCC by default emits one exponential after another, and each is a long chain. Scheduling interleaves them.
+#define MNMT_BEGIN_TARGET(isa)  \
+  MNMT_PRAGMA(GCC push_options) \
+  MNMT_PRAGMA(GCC target(isa)) MNMT_PRAGMA(GCC optimize("schedule-insns", "sched-pressure"))
 #define MNMT_END_TARGET MNMT_PRAGMA(GCC pop_options)
 #endif

@@ -1,0 +1,51 @@
+"""`crossconst_loss`, forward and backward, beside its peers and the memory floor."""
+
+import functools
+
+import pytest
+import torch
+
+import peers
+from measure import DEVICE, OURS, Contender
+from mnmt.losses import crossconst_loss
+
+ROWS_BY_VOCAB = {8000: 8192, 32_000: 2048, 64_000: 1024, 250_027: 256}  # 250,027 is mBART's: its rows are unaligned
+if DEVICE == "cuda":
+    ROWS_BY_VOCAB = {vocab: 4 * rows for vocab, rows in ROWS_BY_VOCAB.items()}
+HALF = torch.float16 if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0) else torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("vocab", ROWS_BY_VOCAB)
+def test_crossconst(race, shrink, vocab, dtype):
+    rows, vocab = shrink(ROWS_BY_VOCAB[vocab]), shrink(vocab) // 2 * 2 + vocab % 2
+    a = torch.randn(rows, vocab, device=DEVICE).mul_(3).to(dtype)
+    b = a + torch.randn_like(a)
+    target = torch.randint(vocab, (rows,), device=DEVICE)
+    scratch = a.clone(), b.clone()
+
+    def step(loss, pair):
+        leaves = [x.detach().requires_grad_() for x in pair]
+        return torch.autograd.grad(loss(*leaves, target), leaves)
+
+    def keeping(loss):
+        return Contender(lambda: step(loss, (a, b)))
+
+    def overwriting(loss):
+        return Contender(lambda: step(loss, scratch), prepare=lambda: (scratch[0].copy_(a), scratch[1].copy_(b)))
+
+    def floor():  # the fastest read that torch has is a float32 sum
+        return [x.view(-1).view(torch.float32).sum() for x in (a, b)], a.clone(), b.clone()
+
+    ours = functools.partial(crossconst_loss, alpha=peers.ALPHA, label_smoothing=peers.SMOOTHING)
+    torch.testing.assert_close(ours(a, b, target), peers.textbook(a, b, target), rtol=1e-4, atol=0)
+    contenders = {
+        OURS: keeping(ours),
+        "mnmt in place": overwriting(functools.partial(ours, inplace=True)),
+        "memory floor": Contender(floor),
+        "torch.compile": keeping(torch.compile(peers.textbook, fullgraph=True)),
+        "eager": keeping(peers.textbook),
+    }
+    if peers.on_gpu_with("liger_kernel"):
+        contenders["Liger"] = overwriting(peers.liger())
+    race("crossconst_loss", f"{rows} × {vocab:,}, {str(dtype)[6:]}", contenders, bytes_moved=6 * a.nbytes)

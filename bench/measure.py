@@ -1,0 +1,85 @@
+"""Times contenders in turns, so that a noisy machine treats all alike, and measures their peak memory."""
+
+import ctypes
+import dataclasses
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+OURS = "mnmt"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    run: Callable[[], object]
+    prepare: Callable[[], object] = lambda: None  # before each run, not timed
+
+
+def seconds(contender: Contender) -> float:
+    """On a GPU, the time between two events. Other work is queued first, as it is in training, so that the host
+    runs ahead of the device, and so that the inputs have left the cache."""
+    contender.prepare()
+    if DEVICE == "cpu":
+        start = time.perf_counter()
+        contender.run()
+        return time.perf_counter() - start
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    ballast = torch.empty(2**28, dtype=torch.uint8, device=DEVICE)
+    for _ in range(20):
+        ballast.zero_()
+    begin.record()
+    contender.run()
+    end.record()
+    end.synchronize()
+    return begin.elapsed_time(end) / 1000
+
+
+def peak_bytes(contender: Contender) -> int | None:
+    """The most memory in use during a run, above that before it: resident on a CPU, allocated on a GPU."""
+    contender.prepare()
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        contender.run()
+        return torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        contender.run()
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _high_water_mark()
+    contender.run()
+    return _high_water_mark() - before
+
+
+def _high_water_mark() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    benchmark: Any  # pytest-benchmark's fixture: it drives the rounds and stores the results
+    rounds: int
+
+    def __call__(self, table: str, case: str, contenders: dict[str, Contender], **facts: object) -> None:
+        for contender in contenders.values():
+            seconds(contender)  # compiles and warms up
+        peaks = {name: peak_bytes(contender) for name, contender in contenders.items()}
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+
+        def peers() -> None:
+            for name in contenders:
+                if name != OURS:
+                    times[name].append(seconds(contenders[name]))
+
+        self.benchmark.pedantic(lambda: times[OURS].append(seconds(contenders[OURS])), setup=peers, rounds=self.rounds)
+        medians = {name: statistics.median(values) for name, values in times.items()}
+        spread = (max(times[OURS]) - min(times[OURS])) / medians[OURS]
+        self.benchmark.extra_info.update(table=table, case=case, seconds=medians, peaks=peaks, spread=spread, **facts)

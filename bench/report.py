@@ -1,0 +1,79 @@
+"""Turns pytest-benchmark's JSON into one Markdown page and one plot."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from measure import OURS
+
+Result = dict[str, Any]
+
+
+def write(runs: list[dict[str, Any]], page: Path) -> None:
+    machine = runs[0]["machine_info"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    tables = collections.defaultdict(list)
+    for run in runs:
+        for benchmark in run["benchmarks"]:
+            result = benchmark["extra_info"] | {"rounds": benchmark["stats"]["rounds"]}
+            tables[", ".join(filter(None, (result["table"], result["allocator"])))].append(result)
+
+    picture = page.with_suffix(".png")
+    lines = [
+        f"# {machine['hardware']}",
+        "",
+        f"Written by `bench/run.py`, with Python {machine['python_version']} and {versions}. Times are for forward "
+        "and backward together. A ratio is that contender's time over mnmt's, and the spread is the range of mnmt's "
+        "times over their median.",
+        "",
+        f"![The times of the tables below]({picture.name})",
+    ]
+    for title, results in tables.items():
+        lines += ["", f"## {title}", "", f"Median of {results[0]['rounds']} interleaved rounds, in ms:", ""]
+        lines += _table([_times(result) for result in results])
+        lines += ["", "Peak memory above the inputs, gradients included, in MiB:", ""]
+        lines += _table([_peaks(result) for result in results])
+    page.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    _plot(tables, f"{machine['hardware']}; {versions}").savefig(picture, dpi=90)
+
+
+def _times(result: Result) -> dict[str, str]:
+    ours = result["seconds"][OURS]
+    row = {"Case": result["case"], OURS: _ms(ours), "Spread": f"{result['spread']:.0%}"}
+    if "bytes_moved" in result:
+        row["GB/s"] = f"{result['bytes_moved'] / ours / 1e9:.0f}"
+    return row | {name: f"{_ms(t)} ({t / ours:.2f}×)" for name, t in result["seconds"].items() if name != OURS}
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 3}f}"
+
+
+def _peaks(result: Result) -> dict[str, str]:
+    sizes = result.get("sizes", {}) | result["peaks"]
+    return {"Case": result["case"]} | {name: f"{n / 2**20:.0f}" for name, n in sizes.items() if n is not None}
+
+
+def _table(rows: list[dict[str, str]]) -> list[str]:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [columns, ["---"] + ["--:"] * (len(columns) - 1), *([row.get(c, "–") for c in columns] for row in rows)]
+    return [f"| {' | '.join(line)} |" for line in cells]
+
+
+def _plot(tables: dict[str, list[Result]], title: str) -> Figure:
+    figure = Figure(figsize=(12, 3.4 * len(tables)), layout="constrained")
+    figure.suptitle(title)
+    colours: dict[str, str] = {}
+    for axes, (name, results) in zip(figure.subplots(len(tables), squeeze=False)[:, 0], tables.items(), strict=True):
+        names = list(dict.fromkeys(name for result in results for name in result["seconds"]))
+        width = 0.85 / len(names)
+        for i, contender in enumerate(names):
+            heights = [result["seconds"].get(contender, float("nan")) * 1e3 for result in results]
+            places = [x + (i - (len(names) - 1) / 2) * width for x in range(len(results))]
+            axes.bar(places, heights, width, label=contender, color=colours.setdefault(contender, f"C{len(colours)}"))
+        axes.set_xticks(range(len(results)), [result["case"].replace(", ", "\n") for result in results])
+        axes.set(title=name, ylabel="ms, log scale", yscale="log")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    return figure
