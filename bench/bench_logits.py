@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import peers
-from measure import DEVICE, OURS, Contender
+from measure import DEVICE, HALF, OURS, Contender
 from mnmt.losses import crossconst_loss
 
 ROWS_BY_VOCAB = {8000: 8192, 32_000: 2048, 64_000: 1024, 250_027: 256}  # 250,027 is mBART's: its rows are unaligned
 if DEVICE == "cuda":
     ROWS_BY_VOCAB = {vocab: 4 * rows for vocab, rows in ROWS_BY_VOCAB.items()}
-HALF = torch.float16 if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0) else torch.bfloat16
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)

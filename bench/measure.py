@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = torch.float16 if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0) else torch.bfloat16
 OURS = "mnmt"
 
 
@@ -83,3 +84,8 @@ class Race:
         medians = {name: statistics.median(values) for name, values in times.items()}
         spread = (max(times[OURS]) - min(times[OURS])) / medians[OURS]
         self.benchmark.extra_info.update(table=table, case=case, seconds=medians, peaks=peaks, spread=spread, **facts)
+
+    def memory_only(self, table: str, case: str, ours: Contender, **facts: object) -> None:
+        """One run, for a case that is too long to repeat."""
+        peak = self.benchmark.pedantic(peak_bytes, args=(ours,), rounds=1)
+        self.benchmark.extra_info.update(table=table, case=case, peaks={OURS: peak}, **facts)

@@ -36,3 +36,18 @@ def liger() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         return ce(a, target) + ALPHA * divergence
 
     return loss
+
+
+def fused_linear() -> dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]]:
+    """The installed libraries that fuse the projection with a plain CE, as functions of (hidden, weight, target)."""
+    losses = {}
+    if on_gpu_with("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        module = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)  # as mnmt accumulates
+        losses["Liger"] = lambda hidden, weight, target: module(weight, hidden, target)
+    if on_gpu_with("cut_cross_entropy"):
+        from cut_cross_entropy import linear_cross_entropy
+
+        losses["Cut Cross-Entropy"] = linear_cross_entropy
+    return losses

@@ -20,23 +20,28 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
             result = benchmark["extra_info"] | {"rounds": benchmark["stats"]["rounds"]}
             tables[", ".join(filter(None, (result["table"], result["allocator"])))].append(result)
 
-    picture = page.with_suffix(".png")
+    timed = {title: [result for result in results if "seconds" in result] for title, results in tables.items()}
+    timed = {title: results for title, results in timed.items() if results}
+
     lines = [
         f"# {machine['hardware']}",
         "",
         f"Written by `bench/run.py`, with Python {machine['python_version']} and {versions}. Times are for forward "
         "and backward together. A ratio is that contender's time over mnmt's, and the spread is the range of mnmt's "
         "times over their median.",
-        "",
-        f"![The times of the tables below]({picture.name})",
     ]
+    if timed:
+        picture = page.with_suffix(".png")
+        _plot(timed, f"{machine['hardware']}; {versions}").savefig(picture, dpi=90)
+        lines += ["", f"![The times of the tables below]({picture.name})"]
     for title, results in tables.items():
-        lines += ["", f"## {title}", "", f"Median of {results[0]['rounds']} interleaved rounds, in ms:", ""]
-        lines += _table([_times(result) for result in results])
+        lines += ["", f"## {title}"]
+        if title in timed:
+            lines += ["", f"Median of {timed[title][0]['rounds']} interleaved rounds, in ms:", ""]
+            lines += _table([_times(result) for result in timed[title]])
         lines += ["", "Peak memory above the inputs, gradients included, in MiB:", ""]
         lines += _table([_peaks(result) for result in results])
     page.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    _plot(tables, f"{machine['hardware']}; {versions}").savefig(picture, dpi=90)
 
 
 def _times(result: Result) -> dict[str, str]:

@@ -17,6 +17,9 @@ _NATIVE_TO = {"cpu": "cpu", "cuda": "triton"}
 
 
 class Backend(Protocol):
+    def prepare_output(self, fresh: Tensor) -> None:
+        """Readies a contiguous tensor that nothing has written yet."""
+
     def forward(self, rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
         """Fills `loss` [rows] and `saved` [rows, Saved.WIDTH], both contiguous. An ignored row gets zeros."""
 

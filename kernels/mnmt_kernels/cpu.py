@@ -32,14 +32,11 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
 
 
 def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None) -> None:
-    for gradient, logits in ((grad_a, rows.a), (grad_b, rows.b)):
-        if gradient is not None and gradient is not logits:
-            advise_huge_pages(gradient)
     _problem(rows).backward(saved.data_ptr(), upstream.data_ptr(), _view(grad_a), _view(grad_b))
 
 
-def advise_huge_pages(fresh: Tensor) -> None:
-    """Asks for huge pages under a contiguous tensor that nothing has written yet."""
+def prepare_output(fresh: Tensor) -> None:
+    """Asks for huge pages under it."""
     if fresh.nbytes >= 2 * _HUGE_PAGE:
         _native.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
 

@@ -54,7 +54,10 @@ def loss_rows_backward(
     """Contiguous gradients for a and b. One that is not needed comes back empty."""
     grad_a, grad_b = _empty_gradients(a, b, target, saved, upstream, terms, need_a, need_b)
     if target.numel():
-        backends.choose(backend, a.device, a.dtype).backward(
+        kernels = backends.choose(backend, a.device, a.dtype)
+        for fresh in (grad_a, grad_b):
+            kernels.prepare_output(fresh)
+        kernels.backward(
             make_rows(a, b, target, Terms(*terms)),
             saved.contiguous(),
             upstream.contiguous(),

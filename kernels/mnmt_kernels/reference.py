@@ -12,6 +12,13 @@ from torch import Tensor
 
 from mnmt_kernels.terms import Rows, Saved, Work, loss_dtype
 
+#: The most row-sized float tensors that the code below holds at once, for each row.
+TEMPORARIES = 10
+
+
+def prepare_output(fresh: Tensor) -> None:
+    """Nothing to do."""
+
 
 def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
     w0, w1, k0, k1, smoothing = rows.terms

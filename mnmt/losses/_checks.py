@@ -22,8 +22,22 @@ def check_pair(name: str, first: Tensor, paired: Tensor) -> None:
     check_floats(f"paired_{name}", paired)
     if paired.shape != first.shape:
         raise ValueError(f"paired_{name} has shape {tuple(paired.shape)}, but {name} has {tuple(first.shape)}")
-    check_dtype(f"paired_{name}", paired, name, first)
     check_device(f"paired_{name}", paired, name, first)
+
+
+def check_output_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_floats("weight", weight)
+    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, but hidden of shape {tuple(hidden.shape)} needs "
+            f"(vocabulary, {hidden.shape[-1]})"
+        )
+    check_device("weight", weight, "hidden", hidden)
+    if bias is not None:
+        check_floats("bias", bias)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight needs {tuple(weight.shape[:1])}")
+        check_device("bias", bias, "hidden", hidden)
 
 
 def check_target(target: Tensor, name: str, rows: Tensor, vocab: int) -> None:
@@ -53,5 +67,7 @@ def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> No
 def _check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if hasattr(value, "device_mesh"):
+        raise TypeError(f"{name} is a DTensor, and the kernels need a local tensor: pass {name}.full_tensor()")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")

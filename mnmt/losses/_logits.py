@@ -74,6 +74,7 @@ def consistency_loss(
 def _paired_loss(logits: Tensor, paired: Tensor, target: Tensor, weights: Weights, given: LogitsOptions) -> LossResult:
     _checks.check_floats("logits", logits)
     _checks.check_pair("logits", logits, paired)
+    _checks.check_dtype("paired_logits", paired, "logits", logits)
     return _loss(logits, paired, target, weights, given)
 
 
@@ -90,4 +91,4 @@ def _loss(logits: Tensor, paired: Tensor | None, target: Tensor, weights: Weight
         options.inplace and not torch.compiler.is_compiling(),  # a compiled graph plans its own memory
         options.backend,
     )
-    return _reduction.from_rows(losses, saved, target.shape, options)
+    return _reduction.finish(losses.view(target.shape) if options.reduction == "none" else losses.sum(), saved, options)

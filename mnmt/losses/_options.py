@@ -27,7 +27,17 @@ class LogitsOptions(CommonOptions, total=False):
     inplace: bool
 
 
+class LinearOptions(CommonOptions, total=False):
+    memory_budget: int | None
+
+
+class PairedLinearOptions(LinearOptions, total=False):
+    detach_paired: bool
+
+
 LOGITS_OPTIONS = tuple(LogitsOptions.__annotations__)
+LINEAR_OPTIONS = tuple(LinearOptions.__annotations__)
+PAIRED_LINEAR_OPTIONS = tuple(PairedLinearOptions.__annotations__)
 
 
 class Weights(NamedTuple):
@@ -67,6 +77,8 @@ class Options:
     return_stats: bool = False
     backend: str = "auto"
     inplace: bool = False
+    memory_budget: int | None = None
+    detach_paired: bool = False
 
     def terms(self, weights: Weights, vocab: int) -> Terms:
         smoothing = float(self.label_smoothing)
@@ -89,11 +101,14 @@ def parse(given: Mapping[str, Any], known: Sequence[str]) -> Options:
     _choice("smoothing", options.smoothing, ("torch", "fairseq"))
     _choice("reduction", options.reduction, ("mean", "sum", "none"))
     _choice("backend", options.backend, backends.NAMES)
-    for name, flag in (("return_stats", options.return_stats), ("inplace", options.inplace)):
-        if not isinstance(flag, bool):
+    for name in ("return_stats", "inplace", "detach_paired"):
+        if not isinstance(flag := getattr(options, name), bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     if options.ignore_index is not None and not _is_number(options.ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer or None, got {options.ignore_index!r}")
+    budget = options.memory_budget
+    if budget is not None and not (_is_number(budget, numbers.Integral) and budget > 0):
+        raise ValueError(f"memory_budget must be a positive integer number of bytes, or None, got {budget!r}")
     if options.normalizer is not None:
         _check_normalizer(options.normalizer, options.reduction)
     return options

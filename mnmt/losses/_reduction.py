@@ -30,10 +30,6 @@ class LossStats:
 LossResult: TypeAlias = Tensor | Any
 
 
-def from_rows(losses: Tensor, saved: Tensor, shape: torch.Size, options: Options) -> LossResult:
-    return finish(losses.view(shape) if options.reduction == "none" else losses.sum(), saved, options)
-
-
 def finish(loss: Tensor, saved: Tensor, options: Options) -> LossResult:
     """Takes the rows' losses for "none" and their sum otherwise."""
     if options.reduction != "mean" and not options.return_stats:

@@ -22,6 +22,10 @@ MAX_PARTS = 128
 _PROGRAMS_PER_PROCESSOR = 8  # several waves, so that the last one's idle processors cost little
 
 
+def prepare_output(fresh: Tensor) -> None:
+    """Nothing to do."""
+
+
 def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
     count, (_, inner, vocab) = rows.target.numel(), rows.a.shape
     width = _load_width(rows.a, rows.b)

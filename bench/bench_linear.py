@@ -1,0 +1,85 @@
+"""The losses that never hold the logits, beside their bare matrix products and beside projection plus textbook loss."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import peers
+from measure import DEVICE, HALF, OURS, Contender
+from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
+from mnmt_kernels.chunks import default_budget
+from mnmt_kernels.products import product_dtype
+
+SHAPES = [(4096, 512, 32_000), (512, 1024, 250_027)]  # rows, width, vocabulary
+
+
+def make_inputs(shrink, shape, dtype, sides):
+    rows, width, vocab = map(shrink, shape)
+    hidden = [torch.randn(rows, width, device=DEVICE, dtype=dtype) for _ in range(sides)]
+    weight = torch.randn(vocab, width, device=DEVICE).mul_(2 / width**0.5).to(dtype)
+    tensors = [x.requires_grad_() for x in (*hidden, weight)]
+    # Half-precision gradients are summed in float32, and for a moment both copies exist.
+    gradients = sum(x.numel() for x in tensors) * 4
+    sizes = {"float32 gradients": gradients, "budget": default_budget(weight)}
+    case = f"{rows} × {width} × {vocab:,}, {str(dtype)[6:]}"
+    return tensors, torch.randint(vocab, (rows,), device=DEVICE), case, sizes
+
+
+def training(loss, tensors, target):
+    return Contender(lambda: torch.autograd.grad(loss(*tensors, target), tensors))
+
+
+def bare_products(tensors, dtype):
+    """Logits, hidden gradient and weight gradient, each one call over all rows, into memory that is already there."""
+    hidden, weight = torch.cat(tensors[:-1]).detach().to(dtype), tensors[-1].detach().to(dtype)
+    logits, grad_hidden, grad_weight = hidden @ weight.T, torch.zeros_like(hidden), torch.zeros_like(weight)
+
+    def run():
+        torch.mm(hidden, weight.T, out=logits)
+        torch.mm(logits, weight, out=grad_hidden)
+        torch.mm(logits.T, hidden, out=grad_weight)
+
+    return Contender(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_crossconst(race, shrink, shape, dtype):
+    tensors, target, case, sizes = make_inputs(shrink, shape, dtype, sides=2)
+    # On a CPU without bfloat16 instructions, torch's own bfloat16 products take minutes. There the peers are given
+    # the same shortcut as mnmt takes, and multiply in float32.
+    fast = product_dtype(torch.device(DEVICE), dtype)
+
+    def textbook(a, b, weight, target):
+        weight = weight.to(fast)
+        return peers.textbook(F.linear(a.to(fast), weight), F.linear(b.to(fast), weight), target)
+
+    ours = functools.partial(linear_crossconst_loss, alpha=peers.ALPHA, label_smoothing=peers.SMOOTHING)
+    contenders = {
+        OURS: training(ours, tensors, target),
+        "three products": bare_products(tensors, fast),
+        "torch.compile": training(torch.compile(textbook, fullgraph=True), tensors, target),
+        "eager": training(textbook, tensors, target),
+    }
+    race("linear_crossconst_loss", case + ("" if fast == dtype else " (products in float32)"), contenders, sizes=sizes)
+
+
+def test_ten_times_the_rows(race, shrink):
+    """For memory: beyond the gradients it should not grow."""
+    tensors, target, case, sizes = make_inputs(shrink, (40_960, 512, 32_000), torch.float32, sides=2)
+    race.memory_only("linear_crossconst_loss", case, training(linear_crossconst_loss, tensors, target), sizes=sizes)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="the peers of this case run on a GPU only")
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_cross_entropy(race, shrink, shape):
+    tensors, target, case, sizes = make_inputs(shrink, shape, HALF, sides=1)
+
+    def textbook(hidden, weight, target):
+        return F.cross_entropy(F.linear(hidden, weight).float(), target)
+
+    losses = {OURS: linear_cross_entropy, "torch.compile": torch.compile(textbook), "eager": textbook}
+    contenders = {name: training(loss, tensors, target) for name, loss in (losses | peers.fused_linear()).items()}
+    race("linear_cross_entropy", case, contenders | {"three products": bare_products(tensors, HALF)}, sizes=sizes)

@@ -1,0 +1,3 @@
+from mnmt.integrations.fairseq import USER_DIR
+
+print(USER_DIR)

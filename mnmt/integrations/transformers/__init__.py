@@ -1,0 +1,19 @@
+"""CrossConST for transformers' translation models. docs/transformers.md is the guide."""
+
+try:
+    import transformers as _transformers
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'mnmt.integrations.transformers needs the "transformers" extra: pip install ".[transformers]" in mnmt\'s '
+        "checkout",
+        name="transformers",
+    ) from error
+
+if int(_transformers.__version__.partition(".")[0]) < 5:
+    raise ImportError(f"mnmt.integrations.transformers needs transformers 5, found {_transformers.__version__}")
+
+from mnmt.integrations.transformers._batch import CopyCollator
+from mnmt.integrations.transformers._loss import compute_crossconst_loss
+from mnmt.integrations.transformers._trainer import CrossConSTTrainer
+
+__all__ = ["CopyCollator", "CrossConSTTrainer", "compute_crossconst_loss"]

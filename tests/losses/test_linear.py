@@ -1,0 +1,373 @@
+"""The losses that never hold the logits, against float64 autograd through a plain projection."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from mnmt import losses
+from mnmt.losses import linear_consistency_loss, linear_cross_entropy, linear_crossconst_loss
+from mnmt_kernels import products
+from mnmt_kernels.linear_op import linear_loss, linear_loss_backward
+from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_near, run, textbook
+
+# Half precision rounds three times: the logits, their gradient and the result.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 3 * 2**-11, torch.bfloat16: 3 * 2**-8}
+SMALL = 60_000  # bytes: a few rows to a chunk, and several tiles of the vocabulary
+
+
+def make_layer(shape=(2, 7), vocab=301, width=16, dtype=torch.float32, device="cpu"):
+    hidden = torch.randn(*shape, width)
+    tensors = [hidden, hidden + torch.randn_like(hidden), torch.randn(vocab, width) / 3, torch.randn(vocab)]
+    target = torch.randint(vocab, shape)
+    target.view(-1)[1::4] = -100
+    return [x.to(device, dtype) for x in tensors], target.to(device)
+
+
+def fused(a, b, weight, bias, target, **options):
+    return linear_consistency_loss(a, b, weight, target, bias=bias, **options)
+
+
+def plain(a, b, weight, bias, target, detach_paired=False, **options):
+    paired = F.linear(b, weight, bias)
+    return textbook(
+        F.linear(a, weight, bias), paired.detach() + 0 * paired if detach_paired else paired, target, **options
+    )
+
+
+def expected(tensors, target, upstream=None, **options):
+    return run(plain, [x.double() for x in tensors], target, upstream, **options)
+
+
+def assert_all_near(actual, wanted, dtype=torch.float32, floor=0.0):
+    for value, right in zip(actual, wanted, strict=True):
+        assert_near(value, right, TOLERANCE[dtype], floor)
+
+
+@pytest.fixture
+def half_products(monkeypatch):
+    """Half-precision chunks, as on a GPU or a CPU with bfloat16 instructions, whatever this machine has."""
+    monkeypatch.setattr(products, "product_dtype", lambda device, wanted: wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("precision", ["chosen", "half"])
+def test_values(request, backend, dtype, reduction, precision):
+    if precision == "half":
+        request.getfixturevalue("half_products")
+    tensors, target = make_layer((7,), dtype=dtype, device=backend.device)
+    upstream = torch.randn(7) * 10 if reduction == "none" else 7.0
+    options = {**ALL_TERMS, "label_smoothing": 0.1, "reduction": reduction}
+    actual = run(fused, tensors, target, upstream, backend=backend.name, memory_budget=SMALL // 3, **options)
+    assert [x.dtype for x in actual] == [torch.float32] + 4 * [dtype]
+    assert_all_near(actual, expected(tensors, target, upstream, **options), dtype)
+
+
+def test_float64():
+    tensors, target = make_layer(dtype=torch.float64)
+    actual = run(fused, tensors, target, backend="torch", **ALL_TERMS)
+    assert_all_near(actual, expected(tensors, target, **ALL_TERMS), torch.float64)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("live", list(itertools.product([False, True], repeat=4))[1:], ids=str)
+def test_any_subset_may_be_frozen(backend, live, reduction):
+    tensors, target = make_layer((3,), device=backend.device)
+    wanted = expected(tensors, target, reduction=reduction, **ALL_TERMS)[1:]
+    tensors = [x.requires_grad_(flag) for x, flag in zip(tensors, live, strict=True)]
+    fused(*tensors, target, reduction=reduction, backend=backend.name, **ALL_TERMS).sum().backward()
+    assert_all_near([x.grad for x in itertools.compress(tensors, live)], list(itertools.compress(wanted, live)))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_detach_paired_stops_the_gradient_of_the_weight_too(backend, reduction):
+    (a, b, weight, bias), target = make_layer((4,), device=backend.device)
+    options = {**ALL_TERMS, "detach_paired": True, "reduction": reduction}
+    wanted = expected([a, b, weight, bias], target, **options)
+    fused(*(x.requires_grad_() for x in (a, b, weight, bias)), target, backend=backend.name, **options).sum().backward()
+    assert b.grad is None
+    assert_all_near([a.grad, weight.grad, bias.grad], [wanted[1], *wanted[3:]])
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "options"),
+    [
+        ("cross_entropy", losses.LinearCrossEntropyLoss, {}),
+        ("crossconst_loss", losses.LinearCrossConSTLoss, {}),
+        ("crossconst_loss", losses.LinearCrossConSTLoss, {"alpha": 0}),
+        ("rdrop_loss", losses.LinearRDropLoss, {}),
+        ("consistency_loss", losses.LinearConsistencyLoss, ALL_TERMS),
+    ],
+)
+def test_each_equals_its_logits_loss_with_stats(name, module, options):
+    (a, b, weight, bias), target = make_layer()
+    hidden = [a] if name == "cross_entropy" else [a, b]
+    logits = [F.linear(x, weight.requires_grad_(), bias) for x in hidden]
+    target[0] = logits[0].argmax(-1)[0]
+    options = {**options, "label_smoothing": 0.1, "smoothing": "fairseq", "return_stats": True}
+    wanted, wanted_stats = getattr(losses, name)(*logits, target, normalizer=9, **options)
+    (wanted_gradient,) = torch.autograd.grad(wanted, weight)
+    for loss, stats in (
+        getattr(losses, f"linear_{name}")(*hidden, weight, target, bias=bias, normalizer=9, **options),
+        module(memory_budget=SMALL, **options)(*hidden, weight, target, bias=bias, normalizer=9),
+    ):
+        assert_all_near([loss, *torch.autograd.grad(loss, weight)], [wanted, wanted_gradient])
+        assert_all_near(vars(stats).values(), vars(wanted_stats).values())
+
+
+def test_a_tied_embedding(backend):
+    (_, _, weight, _), target = make_layer((6,), device=backend.device)
+    tokens = torch.randint(301, (2, 6), device=backend.device)
+
+    def ours(weight, target):
+        return linear_crossconst_loss(*weight[tokens].tanh(), weight, target, backend=backend.name)
+
+    def theirs(weight, target):
+        return plain(*weight[tokens].tanh(), weight, None, target, **CROSSCONST)
+
+    assert_all_near(run(ours, [weight], target), run(theirs, [weight.double()], target))
+
+
+def test_any_strides(backend):
+    (a, b, weight, bias), target = make_layer((2, 3), device=backend.device)
+    a, b = torch.stack([a, b], -1).transpose(0, 1).contiguous().transpose(0, 1).unbind(-1)
+    tensors = [a, b, weight.T.contiguous().T, bias.repeat_interleave(2)[::2]]
+    actual = run(fused, tensors, target.T.contiguous().T, backend=backend.name, **ALL_TERMS)
+    assert_all_near(actual, expected(tensors, target, **ALL_TERMS))
+
+
+@pytest.mark.parametrize("shape", [(3,), (0,), (2, 0)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_counted_rows(backend, shape, reduction):
+    tensors, target = make_layer(shape, device=backend.device)
+    results = run(fused, tensors, target.fill_(-100), reduction=reduction, backend=backend.name, **ALL_TERMS)
+    assert all((result == 0).all() for result in results)
+
+
+def test_ignored_rows_reach_no_product(backend):
+    tensors, target = make_layer((4,), device=backend.device)
+    wanted = expected(tensors, target, **ALL_TERMS)
+    tensors[0][1], tensors[1][1] = math.nan, math.inf
+    assert_all_near(run(fused, tensors, target, backend=backend.name, **ALL_TERMS), wanted)
+
+
+def test_a_non_finite_state_reaches_the_loss_scaler(backend):
+    tensors, target = make_layer((4,), device=backend.device)
+    tensors[1][2, 0] = math.inf
+    assert not any(x.isfinite().all() for x in run(fused, tensors, target, backend=backend.name, **CROSSCONST))
+
+
+def test_a_bias_may_mask_classes(backend):
+    (a, b, weight, bias), target = make_layer((4,), device=backend.device)
+    target = target.clamp(max=99)
+    wanted = expected([a, b, weight[:100], bias[:100]], target, **ALL_TERMS)
+    bias[100:] = -math.inf
+    *first, grad_weight, grad_bias = run(fused, [a, b, weight, bias], target, backend=backend.name, **ALL_TERMS)
+    assert_all_near([*first, grad_weight[:100], grad_bias[:100]], wanted)
+    assert (grad_weight[100:] == 0).all()
+
+
+@pytest.mark.usefixtures("half_products")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_float16_with_a_loss_scale_that_the_forward_cannot_know(backend, reduction):
+    tensors, target = make_layer((4,), vocab=32_000, dtype=torch.float16, device=backend.device)
+    tensors[3][16_000:] = -20  # so that these classes' gradient is the smoothing's alone: 1e-9 before the scale
+    target = target.clamp(max=15_999)
+    options = {**CROSSCONST, "label_smoothing": 0.1, "reduction": reduction}
+    if reduction == "mean":
+        options["normalizer"], upstream = 4096, 65_536.0
+    else:
+        upstream = torch.full((4,), 65_536 / 4096)
+    actual = run(fused, tensors, target, upstream, backend=backend.name, **options)
+    wanted = expected(tensors, target, upstream, **options)
+    assert_all_near(actual, wanted, torch.float16)
+    assert_near(actual[3][16_000:], wanted[3][16_000:], TOLERANCE[torch.float16])
+
+
+@pytest.mark.usefixtures("half_products")
+def test_the_weights_gradient_accumulates_in_float32():
+    """Equal rows, one to a chunk: a bfloat16 sum would stop growing at 256 of them."""
+    tensors, target = make_layer((1,), dtype=torch.bfloat16)
+    tensors[:2] = [x.expand(600, -1) for x in tensors[:2]]
+    actual = run(fused, tensors, target.expand(600), memory_budget=3000, **CROSSCONST)
+    assert_all_near(actual, expected(tensors, target.expand(600), **CROSSCONST), torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("precision", ["chosen", "half"])
+def test_autocast_with_float32_parameters(request, backend, dtype, precision):
+    if precision == "half":
+        request.getfixturevalue("half_products")
+    tensors, target = make_layer((5,), dtype=dtype, device=backend.device)
+    tensors[1:] = [x.float() for x in tensors[1:]]
+    with torch.autocast(backend.device, dtype):
+        actual = run(fused, tensors, target, backend=backend.name, **CROSSCONST)
+    assert [x.dtype for x in actual[1:]] == [dtype] + 3 * [torch.float32]
+    assert_all_near(actual, expected(tensors, target, **CROSSCONST), dtype)
+
+
+def test_two_backwards_with_different_scales(backend):
+    tensors, target = make_layer((4,), device=backend.device)
+    loss = fused(*(x.requires_grad_() for x in tensors), target, backend=backend.name, **CROSSCONST)
+    results = {scale: torch.autograd.grad(loss * scale, tensors, retain_graph=True) for scale in (2.0, -7.0)}
+    for scale, gradients in results.items():
+        assert_all_near([loss, *gradients], expected(tensors, target, scale, **CROSSCONST))
+
+
+def test_a_second_derivative_is_refused():
+    (a, _, weight, _), target = make_layer()
+    (gradient,) = torch.autograd.grad(linear_cross_entropy(a.requires_grad_(), weight, target), a, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.square().sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    tensors, target = make_layer()
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    loss = checkpoint(lambda *xs: fused(*xs, target, **CROSSCONST), *leaves, use_reentrant=reentrant)
+    loss.backward()
+    assert_all_near([loss, *(x.grad for x in leaves)], expected(tensors, target, **CROSSCONST))
+
+
+@pytest.mark.parametrize(("compiler", "reduction"), [("inductor", "mean"), ("aot_eager", "none")])
+def test_compiles_once_for_any_number_of_rows(compiler, reduction):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(fused, backend=counter, fullgraph=True, dynamic=True)
+    counts = []
+    for rows in (5, 6, 9):
+        tensors, target = make_layer((rows,), device="cuda" if torch.cuda.is_available() else "cpu")
+        options = {**ALL_TERMS, "reduction": reduction}
+        assert_all_near(run(compiled, tensors, target, **options), expected(tensors, target, **options))
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[-1]
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_opcheck(backend, summed):
+    tensors, target = make_layer((2,), vocab=20, device=backend.device)
+    settings = (target, [1.0, 0.5, 0.25, 0.1, 0.1], -100, False, torch.float32, SMALL, backend.name)
+    upstream = torch.rand(() if summed else 2, device=backend.device)
+    results = [
+        torch.library.opcheck(linear_loss_backward, (*tensors, *settings, [True] * 4, upstream)),
+        torch.library.opcheck(
+            linear_loss, (*(x.requires_grad_() for x in tensors), *settings, [summed] * 4, summed, True)
+        ),
+    ]
+    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("options", "live", "row_products"),
+    [
+        ({}, [0, 1, 2], 6),  # three products, each over both sides
+        ({"reduction": "none"}, [0, 1, 2], 8),
+        ({}, [], 2),
+        ({}, [0, 1], 4),
+        ({}, [0], 3),
+        ({"detach_paired": True}, [0, 1, 2], 4),
+        ({"alpha": 0}, [0, 1, 2], 3),
+    ],
+    ids=str,
+)
+def test_the_work_in_matrix_products(options, live, row_products):
+    (*tensors, _), target = make_layer((20,))
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        loss = linear_crossconst_loss(
+            *(x.requires_grad_(i in live) for i, x in enumerate(tensors)), target, memory_budget=SMALL // 3, **options
+        )
+        if live:
+            loss.sum().backward()
+    first_matrix = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    shapes = [
+        event.input_shapes[first_matrix[event.name] :] for event in profiler.events() if event.name in first_matrix
+    ]
+    assert sum(left[0] * left[1] * right[1] for left, right, *_ in shapes) == row_products * 15 * 16 * 301
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.float32, ""), (torch.bfloat16, ""), (torch.bfloat16, "half")], ids=str
+)
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_memory_stays_within_the_budget(request, name, dtype, precision, rows):
+    if precision == "half":
+        request.getfixturevalue("half_products")
+    tensors, target = make_layer((rows,), vocab=4000, width=32, dtype=dtype)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run(fused, tensors, target, backend=name, memory_budget=2**21, **ALL_TERMS)
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    peak = max(itertools.accumulate(change for _, change in changes))
+    beyond_gradients = peak - 4 * sum(x.numel() for x in tensors)
+    assert 2**19 < beyond_gradients <= 2**21 + 64 * rows
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": torch.zeros(4, 9)}, ValueError, r"weight has shape \(4, 9\).*\(vocabulary, 4\)"),
+        ({"weight": torch.zeros(9, 4).half()}, TypeError, "weight is torch.float16, but hidden is torch.float32"),
+        ({"weight": torch.zeros(9, 4, device="meta")}, ValueError, "weight is on meta"),
+        ({"bias": torch.zeros(1, 9)}, ValueError, r"bias has shape \(1, 9\).*\(9,\)"),
+        ({"paired_hidden": torch.zeros(3, 4)}, ValueError, r"paired_hidden has shape \(3, 4\)"),
+        ({"target": torch.tensor([0, 9])}, IndexError, r"target\[1\] is 9"),
+        ({"memory_budget": 128}, ValueError, "memory_budget=128 bytes is too small"),
+        ({"memory_budget": "1GB"}, ValueError, "memory_budget .*'1GB'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_argument(change, error, message):
+    hidden = torch.zeros(2, 4)
+    good = {"hidden": hidden, "paired_hidden": hidden, "weight": torch.zeros(9, 4), "target": torch.tensor([0, 1])}
+    with pytest.raises(error, match=message):
+        linear_crossconst_loss(**good | change)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_no_host_synchronisation_without_an_ignore_index():
+    tensors, target = make_layer(dtype=torch.float16, device="cuda")
+    target = target.abs()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = run(fused, tensors, target, ignore_index=None, memory_budget=SMALL // 3, **CROSSCONST)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_all_near(actual, expected(tensors, target, **CROSSCONST), torch.float16)
+
+
+WEIGHTS = st.tuples(*2 * [st.sampled_from([0.0, 0.3, 2.5])])
+
+
+@given(
+    shape=st.lists(st.integers(1, 5), max_size=3),
+    vocab=st.integers(2, 200),
+    budget=st.integers(10_000, 100_000),
+    options=st.fixed_dictionaries(
+        {
+            "ce_weights": WEIGHTS,
+            "kl_weights": WEIGHTS,
+            "label_smoothing": st.sampled_from([0.0, 0.1]),
+            "ignore_index": st.sampled_from([-100, 1, None]),
+            "reduction": st.sampled_from(["mean", "sum", "none"]),
+        }
+    ),
+    name=st.sampled_from(["cpu", "torch"]),
+)
+def test_any_shape_budget_and_options(shape, vocab, budget, options, name):
+    torch.manual_seed(budget)
+    tensors, target = make_layer(shape, vocab, width=3)
+    target = target.where(target >= 0, options["ignore_index"] or 0)
+    upstream = torch.randn(target.shape if options["reduction"] == "none" else ())
+    actual = run(fused, tensors, target, upstream, memory_budget=budget, backend=name, **options)
+    assert_all_near(actual, expected(tensors, target, upstream, **options), floor=1.0)
