@@ -82,7 +82,8 @@ def test_loss_and_gradients_match_a_plain_criterion(data, flags, tag_size, prefi
     wanted = plain_loss(task, model, rows, tag_size, prefix)
     assert_near(loss, wanted, 5e-6)
     ours, theirs = (
-        torch.cat([g.flatten() for g in torch.autograd.grad(x, model.parameters())]) for x in (loss, wanted)
+        torch.cat([g.flatten() for g in torch.autograd.grad(x, list(model.parameters()), materialize_grads=True)])
+        for x in (loss, wanted)
     )
     assert_near(ours, theirs, 2e-5)
     assert sample_size == log["ntokens"] == sum(len(row["target"]) for row in rows)

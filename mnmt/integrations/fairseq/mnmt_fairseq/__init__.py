@@ -52,10 +52,10 @@ class CrossConSTCriterion(LabelSmoothedCrossEntropyCriterion):
         if getattr(getattr(model, "decoder", None), "adaptive_softmax", None) is not None:
             raise ValueError("mnmt_crossconst needs logits over the whole vocabulary; adaptive softmax gives none")
         paired = bool(self.alpha) and model.training
-        net_input = self._both_passes(model, sample) if paired else sample["net_input"]
+        net_input, unsort = self._both_passes(sample) if paired else (sample["net_input"], None)
         head = _plain_output_layer(model) if self.weight_is_at_hand else None
         output = model(**net_input, **({"features_only": True} if head else {}))
-        states = output[0].chunk(2) if paired else (output[0],)
+        states = output[0][unsort].chunk(2) if paired else (output[0],)
         target = model.get_targets(sample, output).clone()
         target[:, : self.ignore_prefix_size] = self.padding_idx
 
@@ -89,8 +89,11 @@ class CrossConSTCriterion(LabelSmoothedCrossEntropyCriterion):
             log |= {"n_correct": utils.item(stats.correct), "total": utils.item(stats.tokens)}
         return loss if reduce else loss[:, self.ignore_prefix_size :].reshape(-1, 1), sample_size, log
 
-    def _both_passes(self, model: Any, sample: dict[str, Any]) -> dict[str, Tensor]:
-        """The batch twice over: with its sources, then with `<tag> y </s>`."""
+    def _both_passes(self, sample: dict[str, Any]) -> tuple[dict[str, Tensor], Tensor]:
+        """The batch twice over: with its sources, then with `<tag> y </s>`.
+
+        Its rows are sorted by length, as recurrent encoders demand; the second result puts them back in order.
+        """
         net_input, pad = sample["net_input"], self.padding_idx
         if unknown := set(net_input) - {"src_tokens", "src_lengths", "prev_output_tokens"}:
             raise ValueError(f"mnmt_crossconst cannot build the copy's {', '.join(sorted(unknown))}")
@@ -101,11 +104,12 @@ class CrossConSTCriterion(LabelSmoothedCrossEntropyCriterion):
         length = max(source.shape[1], copy.shape[1])
         both = torch.cat([nn.functional.pad(x, (0, length - x.shape[1]), value=pad) for x in (source, copy)])
         settings = getattr(self.task, "args", None) or self.task.cfg
+        lengths, order = (both != pad).sum(1).sort(descending=True, stable=True)
         return {
-            "src_tokens": _pack(both, pad, left=utils.eval_bool(getattr(settings, "left_pad_source", True))),
-            "src_lengths": (both != pad).sum(1),
-            "prev_output_tokens": net_input["prev_output_tokens"].repeat(2, 1),
-        }
+            "src_tokens": _pack(both[order], pad, left=utils.eval_bool(getattr(settings, "left_pad_source", True))),
+            "src_lengths": lengths,
+            "prev_output_tokens": net_input["prev_output_tokens"].repeat(2, 1)[order],
+        }, order.argsort()
 
     @classmethod
     def reduce_metrics(cls, logging_outputs: list[dict[str, Any]]) -> None:
