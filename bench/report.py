@@ -26,8 +26,8 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
     lines = [
         f"# {machine['hardware']}",
         "",
-        f"Written by `bench/run.py`, with Python {machine['python_version']} and {versions}. Times are for forward "
-        "and backward together. A ratio is that contender's time over mnmt's, and the spread is the range of mnmt's "
+        f"Written by `bench/run.py`, with Python {machine['python_version']} and {versions}. A loss is timed forward "
+        "and backward. A ratio is that contender's time over mnmt's, and the spread is the range of mnmt's "
         "times over their median.",
     ]
     if timed:
@@ -47,6 +47,8 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
 def _times(result: Result) -> dict[str, str]:
     ours = result["seconds"][OURS]
     row = {"Case": result["case"], OURS: _ms(ours), "Spread": f"{result['spread']:.0%}"}
+    if "tokens" in result:
+        row["Target tokens a second"] = f"{result['tokens'] / ours:,.0f}"
     if "bytes_moved" in result:
         row["GB/s"] = f"{result['bytes_moved'] / ours / 1e9:.0f}"
     return row | {name: f"{_ms(t)} ({t / ours:.2f}×)" for name, t in result["seconds"].items() if name != OURS}

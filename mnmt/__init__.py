@@ -1,1 +1,30 @@
-"""Fused kernels for multilingual machine translation. Start at `mnmt.losses`."""
+"""Fused kernels for multilingual machine translation, and a trainer around them.
+
+The public interface is the names below, `mnmt.losses` and `mnmt.integrations`. The rest may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mnmt.decoding.translator import Translator
+    from mnmt.errors import MnmtError
+    from mnmt.training.recipe import load_recipe
+    from mnmt.training.run import prepare, train
+
+__all__ = ["MnmtError", "Translator", "load_recipe", "prepare", "train"]
+
+# Loaded on first use, so that `import mnmt.losses` brings in nothing of the trainer.
+_HOMES = {
+    "MnmtError": "errors",
+    "Translator": "decoding.translator",
+    "load_recipe": "training.recipe",
+    "prepare": "training.run",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mnmt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mnmt.{_HOMES[name]}"), name)

@@ -1,0 +1,38 @@
+"""Our Transformer and transformers' at the same sizes, for the training and decoding benchmarks."""
+
+import dataclasses
+
+import transformers
+
+from measure import DEVICE
+from mnmt.data.vocabulary import EOS, PAD
+from mnmt.model.transformer import ModelSettings, Transformer
+
+MAX_LENGTH = 126
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    settings: ModelSettings
+    vocab: int
+    mean_length: int  # pieces in a sentence
+
+
+SIZES = {
+    "Multi30k size": Size(ModelSettings(width=128, heads=4, ffn=512, encoder_layers=3, decoder_layers=2), 4000, 17),
+    "Transformer-base": Size(ModelSettings(norm="post"), 32_000, 24),
+}
+
+
+def make_models(size: Size) -> tuple[Transformer, transformers.PreTrainedModel]:
+    """M2M100 is transformers' pre-norm model with sinusoidal positions, and Marian its post-norm one."""
+    s = size.settings
+    kind = transformers.M2M100Config if s.norm == "pre" else transformers.MarianConfig
+    config = kind(
+        vocab_size=size.vocab, d_model=s.width, encoder_layers=s.encoder_layers, decoder_layers=s.decoder_layers,
+        encoder_attention_heads=s.heads, decoder_attention_heads=s.heads, encoder_ffn_dim=s.ffn, decoder_ffn_dim=s.ffn,
+        activation_function="relu", dropout=s.dropout, attention_dropout=0.0, encoder_layerdrop=0.0,
+        decoder_layerdrop=0.0, scale_embedding=True, pad_token_id=PAD, eos_token_id=EOS, decoder_start_token_id=EOS,
+    )  # fmt: skip
+    theirs = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="sdpa")
+    return Transformer(s, size.vocab, MAX_LENGTH).to(DEVICE), theirs.to(DEVICE)

@@ -1,0 +1,3 @@
+from mnmt.cli.main import main
+
+main()

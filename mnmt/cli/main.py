@@ -1,0 +1,177 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and mistakes are answered at once."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from mnmt.errors import MnmtError
+from mnmt.terminal import console, progress_bar
+
+if TYPE_CHECKING:
+    from mnmt.training.recipe import Recipe
+
+app = typer.Typer(
+    help="Multilingual translation with CrossConST.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A TOML file.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model's folder, such as RUN/final.")]
+RunFolder = Annotated[Path, Option("--out", help="The run's folder. The same command again resumes it.")]
+NewFolder = Annotated[Path, Option("--out", help="A new or empty folder.")]
+Data = Annotated[Path | None, Option(help="The folder with the text, in place of the recipe's data.folder.")]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as stages.final.alpha=0.5.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, Option(help="fp32, bf16, fp16, or auto for what is fast on the device.")]
+Pivot = Annotated[str | None, Option(help="Go through this language.")]
+Beam = Annotated[int | None, Option(help="1 is greedy.  [default: the recipe's]")]
+LengthPenalty = Annotated[float | None, Option(help="[default: the recipe's]")]
+BatchTokens = Annotated[int, Option(min=1, help="Source tokens to decode at once.")]
+
+
+def _recipe(path: Path, data: Path | None, overrides: list[str] | None) -> "Recipe":
+    from mnmt.training.recipe import load_recipe
+
+    folder = [] if data is None else [f"data.folder={json.dumps(str(data), ensure_ascii=False)}"]
+    return load_recipe(path, [*(overrides or []), *folder])
+
+
+@app.command()
+def prepare(recipe: RecipePath, out: RunFolder, data: Data = None, overrides: Overrides = None) -> None:
+    """Learn the vocabulary and encode the text. `train` does this itself if it is not done."""
+    from mnmt.training import run
+
+    run.prepare(_recipe(recipe, data, overrides), out)
+    console.print(f"The prepared data is in {out / 'data'}")
+
+
+@app.command()
+def train(
+    recipe: RecipePath,
+    out: RunFolder,
+    data: Data = None,
+    overrides: Overrides = None,
+    stage: Annotated[list[str] | None, Option(help="Train only this stage. May be repeated.")] = None,
+    device: Device = "auto",
+    allow_changes: Annotated[bool, Option("--allow-changes", help="Let begun stages go on with new settings.")] = False,
+) -> None:
+    """Train the recipe's stages. For many GPUs: torchrun --nproc-per-node N -m mnmt train ..."""
+    from mnmt.training import run
+
+    run.train(_recipe(recipe, data, overrides), out, stages=stage or (), device=device, allow_changes=allow_changes)
+
+
+@app.command()
+def translate(
+    model: ModelPath,
+    to: Annotated[str, Option(help="The language to translate into.")],
+    source: Annotated[
+        Path | None, Option("--input", help="A file, plain or compressed, in place of standard input.")
+    ] = None,
+    pivot: Pivot = None,
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
+    batch_tokens: BatchTokens = 2048,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+) -> None:
+    """Translate standard input to standard output, one line for each line, as it arrives."""
+    from mnmt.data.text import read_blocks, read_file_blocks
+    from mnmt.decoding.translator import Translator, decoding_settings, translate_lines
+
+    translator = Translator.load(model, device=device, precision=precision)
+    settings, done = decoding_settings(translator, beam, length_penalty), 0
+    translator.translate([], to=to, pivot=pivot)  # an unknown language fails before any input is awaited
+    with progress_bar(not sys.stdout.isatty() and (source is not None or not sys.stdin.isatty())) as bar:
+        task = bar.add_task("lines", total=None)
+        for lines in read_file_blocks(source) if source else read_blocks(sys.stdin.buffer, "standard input"):
+            output = translate_lines(
+                translator, lines, to, pivot, settings, batch_tokens, done + 1, lambda n: bar.advance(task, n)
+            )
+            sys.stdout.buffer.write("".join(f"{line}\n" for line in output).encode())
+            sys.stdout.buffer.flush()
+            done += len(lines)
+
+
+@app.command()
+def evaluate(
+    model: ModelPath,
+    recipe: Annotated[
+        Path | None, Option(help="Take the test sets from this recipe.  [default: the model's run]")
+    ] = None,
+    files: Annotated[str | None, Option(help="Or a multi-way set, such as 'test.{lang}'.")] = None,
+    data: Data = None,
+    valid: Annotated[bool, Option("--valid", help="Score the validation sets.")] = False,
+    pivot: Pivot = None,
+    moses: Annotated[bool, Option("--moses", help="BLEU over Moses-tokenised text, as reported for PC32.")] = False,
+    json_path: Annotated[Path | None, Option("--json", help="[default: MODEL/scores.json]")] = None,
+    beam: Beam = None,
+    length_penalty: LengthPenalty = None,
+    batch_tokens: BatchTokens = 2048,
+    device: Device = "auto",
+    precision: Precision = "fp32",
+) -> None:
+    """Print BLEU, chrF and the share in the wrong language for every direction, and write them as JSON."""
+    from mnmt import storage
+    from mnmt.cli.tables import print_scores
+    from mnmt.cli.test_sets import find_test_sets
+    from mnmt.decoding.translator import Translator, decoding_settings
+    from mnmt.evaluation import scores
+
+    translator = Translator.load(model, device=device, precision=precision)
+    bitexts = find_test_sets(model, translator.languages, recipe, files, data, "valid" if valid else "test")
+    settings = decoding_settings(translator, beam, length_penalty)
+    result = scores.evaluate(translator, bitexts, settings, pivot=pivot, moses=moses, batch_tokens=batch_tokens)
+    print_scores(result)
+    json_path = json_path or model / "scores.json"
+    json_path.parent.mkdir(parents=True, exist_ok=True)
+    texts = list(dict.fromkeys(str(path) for bitext in bitexts for path in bitext.paths))
+    storage.write_json(json_path, "scores", {"model": str(model), "files": texts, **result.as_json()})
+    console.print(f"Written to {json_path}")
+
+
+@app.command()
+def average(models: Annotated[list[Path], Argument(help="Such as RUN/final/snapshots/*.")], out: NewFolder) -> None:
+    """Write a model whose weights are the mean of these models'."""
+    from mnmt.model import folder
+
+    folder.average(models, out)
+    console.print(f"The average of {len(models)} is in {out}")
+
+
+@app.command()
+def export(
+    model: ModelPath,
+    out: NewFolder,
+    quantization: Annotated[str | None, Option(help="int8, float16, or another of CTranslate2's types.")] = None,
+) -> None:
+    """Write a CTranslate2 model."""
+    from mnmt.model.export import export
+
+    export(model, out, quantization)
+    console.print(f"The CTranslate2 model is in {out}")
+
+
+@app.command()
+def demo(out: RunFolder, device: Device = "auto") -> None:
+    """Train both stages on a generated toy corpus, and show the zero-shot scores before and after CrossConST."""
+    from mnmt.cli.demo import run_demo
+
+    run_demo(out, device)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: console.print(f"warning: {message}")
+    try:
+        app(prog_name="mnmt")
+    except (MnmtError, OSError) as error:
+        console.print(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,119 @@
+"""Where parallel text is, as a recipe says it, and how its pairs are read."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
+
+from mnmt.data.text import read_lines
+from mnmt.errors import MnmtError
+from mnmt.settings import Settings
+
+
+def _check_language(code: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", code) or code in ("pad", "unk"):
+        raise ValueError("a language is letters, digits and underscores, such as de or pt_BR")
+    return code
+
+
+def _check_pair(pair: str) -> str:
+    languages = pair.split("-")
+    if len(set(languages)) != 2 or len(languages) != 2:
+        raise ValueError("a pair is two different languages joined by a hyphen, such as en-de or en-pt_BR")
+    return "-".join(map(_check_language, languages))
+
+
+class Corpus(Settings):
+    """Some language pairs, and a pattern for their files' names."""
+
+    pairs: list[Annotated[str, AfterValidator(_check_pair)]] = []
+    languages: list[Annotated[str, AfterValidator(_check_language)]] = []  # stands for every pair of them
+    files: str | None = None
+    tsv: str | None = None
+    both_ways: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> "Corpus":
+        if bool(self.pairs) == bool(self.languages) or len(set(self.languages)) == 1:
+            raise ValueError("give either pairs, or two or more languages")
+        if (self.files is None) == (self.tsv is None):
+            raise ValueError("give either files or tsv")
+        if self.files is not None and "{lang}" not in self.files:
+            raise ValueError(f"files = {self.files!r} needs {{lang}} where the names of the two files differ")
+        if self.tsv is not None and "{pair}" not in self.tsv and len(self.all_pairs) > 1:
+            raise ValueError(f"tsv = {self.tsv!r} needs {{pair}}, since there are several pairs")
+        return self
+
+    @property
+    def all_pairs(self) -> list[str]:
+        return list(
+            dict.fromkeys(self.pairs or map("-".join, itertools.combinations(dict.fromkeys(self.languages), 2)))
+        )
+
+
+class DataSettings(Settings):
+    folder: Path = Path()
+    train: list[Corpus] = Field(min_length=1)
+    valid: list[Corpus] = Field(min_length=1)
+    test: list[Corpus] = []
+    vocab_size: int = Field(32_000, ge=300, le=1 << 24)
+    vocab_type: Literal["bpe", "unigram"] = "bpe"
+    vocab_sentences: PositiveInt = 2_000_000
+    normalization: Literal["nmt_nfkc", "identity"] = "nmt_nfkc"
+    max_length: int = Field(256, ge=4, le=8192)  # in pieces, without the tag and </s>
+    temperature: float = Field(1.0, ge=0.1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bitext:
+    """One language pair in two line-aligned files, or in one TSV file."""
+
+    first: str
+    second: str
+    paths: tuple[Path, ...]
+    both_ways: bool
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return _read_tsv(*self.paths) if len(self.paths) == 1 else _read_aligned(*self.paths)
+
+
+def find_bitexts(corpora: Sequence[Corpus], folder: Path) -> list[Bitext]:
+    bitexts = []
+    for corpus in corpora:
+        for pair in corpus.all_pairs:
+            first, second = pair.split("-")
+            pattern = (corpus.files or corpus.tsv or "").replace("{pair}", pair)
+            names = [pattern.replace("{lang}", language) for language in (first, second)] if corpus.files else [pattern]
+            bitexts.append(Bitext(first, second, tuple(folder.expanduser() / name for name in names), corpus.both_ways))
+    return bitexts
+
+
+def _read_aligned(first: Path, second: Path) -> Iterator[tuple[str, str]]:
+    counts, unmatched = [0, 0], False
+    for x, y in itertools.zip_longest(read_lines(first), read_lines(second)):
+        counts[0] += x is not None
+        counts[1] += y is not None
+        if x is not None and y is not None:
+            yield x, y
+        else:  # blank lines past the other file's end shift nothing
+            unmatched = unmatched or bool((x or y or "").strip())
+    if unmatched:
+        raise MnmtError(
+            f"{first} has {counts[0]} lines, but {second} has {counts[1]}. Line n of one must translate line n of "
+            "the other, and only LF ends a line."
+        )
+
+
+def _read_tsv(path: Path) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(read_lines(path), 1):
+        columns = line.split("\t") if line.strip() else ["", ""]
+        if len(columns) != 2:
+            raise MnmtError(
+                f"{path}, line {number}, has {len(columns) - 1} tabs, and a pair needs exactly one. "
+                "If sentences hold tabs, use line-aligned files."
+            )
+        yield columns[0], columns[1]

@@ -1,0 +1,58 @@
+"""Lines of UTF-8 text. Only LF ends a line, so a stray CR or U+2028 cannot shift an alignment."""
+
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mnmt.errors import MnmtError
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    for block in read_file_blocks(path):
+        yield from block
+
+
+def read_file_blocks(path: Path) -> Iterator[list[str]]:
+    try:
+        with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
+            yield from read_blocks(stream, path)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise MnmtError(f"could not read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_blocks(stream: Any, name: object) -> Iterator[list[str]]:
+    """The lines of a binary stream, as many at a time as have arrived. Lines before a bad one are still given."""
+    number = 0
+    for raw_lines in _split(stream):
+        lines: list[str] = []
+        for raw in raw_lines:
+            number += 1
+            try:
+                if b"\0" in raw:  # valid UTF-8, but no sentence has one, and UTF-16 is full of them
+                    raise UnicodeError("it holds a NUL byte")
+                lines.append(raw.decode("utf-8-sig").removesuffix("\r"))
+            except UnicodeError as error:
+                yield lines
+                raise MnmtError(
+                    f"{name}, line {number}, is not UTF-8 text ({error}). Save it as UTF-8. "
+                    f"A compressed file needs a name that ends in {', '.join(_OPENERS)}."
+                ) from None
+        yield lines
+
+
+def _split(stream: Any) -> Iterator[list[bytes]]:
+    pending: list[bytes] = []
+    while chunk := stream.read1(1 << 18):
+        pending.append(chunk)
+        if b"\n" in chunk:
+            *lines, rest = b"".join(pending).split(b"\n")
+            pending = [rest]
+            yield lines
+    if last := b"".join(pending):
+        yield [last]

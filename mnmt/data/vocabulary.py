@@ -1,0 +1,88 @@
+"""A sentencepiece vocabulary shared by all languages, with a tag for each."""
+
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import sentencepiece
+
+from mnmt.data.corpus import DataSettings
+from mnmt.errors import MnmtError
+
+PAD, UNK, EOS = 0, 1, 2
+FILE_NAME = "vocabulary.model"
+
+
+class Vocabulary:
+    """Tags and `</s>` are control symbols, which no text encodes to. Rare characters fall back to their bytes."""
+
+    def __init__(self, serialized: bytes) -> None:
+        self.serialized = serialized
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(serialized)
+        self.pieces: list[str] = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
+        self._tags = {self.pieces[i][1:-1]: i for i in range(EOS + 1, len(self)) if self._processor.is_control(i)}
+
+    @classmethod
+    def load(cls, folder: Path) -> "Vocabulary":
+        try:
+            return cls((folder / FILE_NAME).read_bytes())
+        except RuntimeError as error:
+            raise MnmtError(f"{folder / FILE_NAME} is damaged: {error}") from None
+
+    @classmethod
+    def learn(cls, sentences: Iterator[str], languages: Sequence[str], settings: DataSettings) -> "Vocabulary":
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=map(_tidy, sentences),
+                model_writer=model,
+                model_type=settings.vocab_type,
+                vocab_size=settings.vocab_size,
+                hard_vocab_limit=False,  # a small corpus gets a smaller vocabulary
+                normalization_rule_name=settings.normalization,
+                byte_fallback=True,
+                character_coverage=0.9999,
+                control_symbols=[f"<{language}>" for language in languages],
+                pad_id=PAD,
+                unk_id=UNK,
+                eos_id=EOS,
+                bos_id=-1,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise MnmtError(
+                f"could not learn a vocabulary with data.vocab_size = {settings.vocab_size}: {error}"
+            ) from None
+        return cls(model.getvalue())
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_bytes(self.serialized)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @property
+    def languages(self) -> list[str]:
+        return list(self._tags)
+
+    def tag(self, language: str) -> int:
+        if language not in self._tags:
+            raise MnmtError(f"unknown language {language!r}; this model has {', '.join(self._tags)}")
+        return self._tags[language]
+
+    def never_output(self) -> list[int]:
+        """Padding, `<unk>`, the tags, and the bytes of control characters, one of which would end the line."""
+        control_bytes = self._processor.piece_to_id([f"<0x{byte:02X}>" for byte in range(32)])
+        return [PAD, UNK, *self._tags.values(), *control_bytes]
+
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        return self._processor.encode([_tidy(sentence) for sentence in sentences]) if sentences else []
+
+    def decode(self, ids: list[int]) -> str:
+        return _tidy(self._processor.decode(ids)) if ids else ""
+
+
+def _tidy(sentence: str) -> str:
+    """Any run of white space (a tab, a lone CR, U+2028) is one space."""
+    return " ".join(sentence.split())

@@ -1,0 +1,1 @@
+"""Beam search, and translation from text to text."""

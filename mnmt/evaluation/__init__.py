@@ -1,0 +1,1 @@
+"""Scores for every direction of a test set."""

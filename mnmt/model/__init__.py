@@ -1,0 +1,1 @@
+"""The Transformer, and the folder that a trained one is kept in."""

@@ -1,0 +1,66 @@
+"""Writes a model in CTranslate2's format."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from mnmt import storage
+from mnmt.errors import MnmtError, import_extra
+from mnmt.model.folder import Model
+
+
+def export(folder: Path, out: Path, quantization: str | None = None) -> None:
+    ctranslate2 = import_extra("ctranslate2", "export")
+    storage.refuse_to_overwrite(out)
+    model = Model.load(folder)
+    network: Any = model.network.requires_grad_(False)
+    settings = model.card.model
+    spec = ctranslate2.specs.TransformerSpec.from_config(
+        (settings.encoder_layers, settings.decoder_layers), settings.heads, pre_norm=settings.norm == "pre"
+    )
+
+    embedding = network.embedding.weight.numpy()
+    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
+    # The bias rules out the pieces that our own search never outputs. It stays finite in float16.
+    never = torch.tensor(model.vocabulary.never_output())
+    spec.decoder.projection.bias = torch.zeros(len(embedding)).index_fill(0, never, -1e4).numpy()
+    for stack, layers, norm in (
+        (spec.encoder, network.encoder, network.encoder_norm),
+        (spec.decoder, network.decoder, network.decoder_norm),
+    ):
+        stack.position_encodings.encodings = network.position_table.numpy()
+        if settings.norm == "pre":
+            _copy_norm(stack.layer_norm, norm)
+        for to, layer in zip(stack.layer, layers, strict=True):
+            _copy_block(to.self_attention, to.self_attention.linear, layer.attention, [layer.attention.qkv])
+            _copy_block(to.ffn, [to.ffn.linear_0, to.ffn.linear_1], layer.ffn, [layer.ffn.up])
+            if stack is spec.decoder:
+                _copy_block(to.attention, to.attention.linear, layer.cross, [layer.cross.q, layer.cross.kv])
+
+    spec.register_source_vocabulary(model.vocabulary.pieces)
+    spec.register_target_vocabulary(model.vocabulary.pieces)
+    spec.config.bos_token = spec.config.decoder_start_token = "</s>"
+    spec.config.add_source_eos = True
+    spec.config.layer_norm_epsilon = network.encoder[0].ffn.norm.eps
+    spec.validate()
+    try:
+        spec.optimize(quantization=quantization)
+    except ValueError as error:
+        raise MnmtError(str(error)) from None
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with storage.replacing(out) as partial:
+        partial.mkdir()
+        spec.save(str(partial))
+        model.vocabulary.save(partial)
+
+
+def _copy_block(to: Any, linears: list[Any], block: Any, inputs: list[nn.Linear]) -> None:
+    _copy_norm(to.layer_norm, block.norm)
+    for spec, linear in zip(linears, [*inputs, block.out], strict=True):
+        spec.weight, spec.bias = linear.weight.numpy(), linear.bias.numpy()
+
+
+def _copy_norm(to: Any, norm: nn.LayerNorm) -> None:
+    to.gamma, to.beta = norm.weight.numpy(), norm.bias.numpy()

@@ -1,0 +1,191 @@
+"""An encoder-decoder Transformer with one embedding for source, target and output. States are [tokens, width]."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from mnmt.model.dropout import dropout
+from mnmt.model.packing import Packed
+from mnmt.settings import Settings
+
+
+class ModelSettings(Settings):
+    width: PositiveInt = 512
+    heads: PositiveInt = 8
+    ffn: PositiveInt = 2048
+    encoder_layers: PositiveInt = 6
+    decoder_layers: PositiveInt = 6
+    norm: Literal["pre", "post"] = "pre"
+    dropout: float = Field(0.1, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> "ModelSettings":
+        if self.width % self.heads or self.width % 2:
+            raise ValueError(f"width = {self.width} must be even, and a multiple of heads = {self.heads}")
+        return self
+
+
+@dataclasses.dataclass
+class LayerCache:
+    """A decoder layer's keys and values while it decodes B sentences with K beams each."""
+
+    source: Tensor  # [2, B, heads, S, d], shared by a sentence's beams
+    past: Tensor  # [2, B·K, heads, room, d], filled up to the current step
+
+
+class Block(nn.Module):
+    """A residual branch with its norm, before the branch or after the sum."""
+
+    def __init__(self, settings: ModelSettings, inputs: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.norm = nn.LayerNorm(settings.width)
+        self.out = nn.Linear(inputs, settings.width)
+
+    def residual(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        pre = self.settings.norm == "pre"
+        x = x + dropout(self.out(branch(self.norm(x) if pre else x)), self.settings.dropout * self.training)
+        return x if pre else self.norm(x)
+
+    def split_heads(self, padded: Tensor) -> Tensor:
+        """[B, L, n·width] → [n, B, heads, L, d]."""
+        heads = self.settings.heads
+        return padded.unflatten(2, (-1, heads, self.settings.width // heads)).permute(2, 0, 3, 1, 4)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
+    """[B, heads, L, d] each → [B, L, width]."""
+    mask = None if mask is None else mask[:, None, None, :]
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
+
+
+class SelfAttention(Block):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings, settings.width)
+        self.qkv = nn.Linear(settings.width, 3 * settings.width)
+
+    def forward(self, x: Tensor, packed: Packed, causal: bool) -> Tensor:
+        def branch(x: Tensor) -> Tensor:
+            query, key, value = self.split_heads(packed.pad(self.qkv(x)))
+            # Padding is on the right, so a causal mask hides it too.
+            return packed.unpad(_attend(query, key, value, None if causal else packed.mask, causal))
+
+        return self.residual(x, branch)
+
+    def step(self, x: Tensor, past: Tensor, position: int) -> Tensor:
+        def branch(x: Tensor) -> Tensor:
+            qkv = self.split_heads(self.qkv(x)[:, None])
+            past[:, :, :, position : position + 1] = qkv[1:]
+            key, value = past[:, :, :, : position + 1]
+            return _attend(qkv[0], key, value, None)[:, 0]
+
+        return self.residual(x, branch)
+
+
+class CrossAttention(Block):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings, settings.width)
+        self.q = nn.Linear(settings.width, settings.width)
+        self.kv = nn.Linear(settings.width, 2 * settings.width)
+
+    def keys_and_values(self, memory: Tensor, source: Packed) -> Tensor:
+        return self.split_heads(source.pad(self.kv(memory)))
+
+    def forward(self, x: Tensor, kv: Tensor, source_mask: Tensor, target: Packed | None) -> Tensor:
+        """Without `target`, x is one step's [B·K, width], and a sentence's beams are its K queries."""
+
+        def branch(x: Tensor) -> Tensor:
+            padded = target.pad(self.q(x)) if target else self.q(x).unflatten(0, (len(source_mask), -1))
+            key, value = kv
+            attended = _attend(self.split_heads(padded).squeeze(0), key, value, source_mask)
+            return target.unpad(attended) if target else attended.flatten(0, 1)
+
+        return self.residual(x, branch)
+
+
+class FeedForward(Block):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings, settings.ffn)
+        self.up = nn.Linear(settings.width, settings.ffn)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.residual(x, lambda x: self.up(x).relu_())
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.attention, self.ffn = SelfAttention(settings), FeedForward(settings)
+
+    def forward(self, x: Tensor, source: Packed) -> Tensor:
+        return self.ffn(self.attention(x, source, causal=False))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.attention, self.cross, self.ffn = SelfAttention(settings), CrossAttention(settings), FeedForward(settings)
+
+    def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed) -> Tensor:
+        x = self.attention(x, target, causal=True)
+        return self.ffn(self.cross(x, self.cross.keys_and_values(memory, source), source.mask, target))
+
+    def step(self, x: Tensor, cache: LayerCache, source_mask: Tensor, position: int) -> Tensor:
+        return self.ffn(self.cross(self.attention.step(x, cache.past, position), cache.source, source_mask, None))
+
+
+class Transformer(nn.Module):
+    position_table: Tensor
+
+    def __init__(self, settings: ModelSettings, vocab_size: int, max_length: int) -> None:
+        """`max_length` is a sentence's most pieces, without its tag and `</s>`."""
+        super().__init__()
+        self.settings, self.max_length = settings, max_length
+        self.embedding = nn.Embedding(vocab_size, settings.width)
+        self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
+        self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.decoder_layers))
+        self.encoder_norm, self.decoder_norm = (
+            nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity() for _ in range(2)
+        )
+        self.register_buffer("position_table", sinusoids(max_length + 2, settings.width), persistent=False)
+
+        nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.xavier_uniform_(module.weight)
+                nn.init.zeros_(module.bias)
+
+    @property
+    def device(self) -> torch.device:
+        return self.position_table.device
+
+    def embed(self, tokens: Tensor, positions: Tensor | int) -> Tensor:
+        x = torch.add(self.position_table[positions], self.embedding(tokens), alpha=math.sqrt(self.settings.width))
+        return dropout(x, self.settings.dropout * self.training)
+
+    def encode(self, source: Packed) -> Tensor:
+        x = self.embed(source.tokens, source.positions)
+        for layer in self.encoder:
+            x = layer(x, source)
+        return self.encoder_norm(x)
+
+    def forward(self, source: Packed, previous: Packed) -> Tensor:
+        """The decoder's last states. Their logits are `states @ embedding.weight.T`, which is left to the loss."""
+        memory, x = self.encode(source), self.embed(previous.tokens, previous.positions)
+        for layer in self.decoder:
+            x = layer(x, previous, memory, source)
+        return self.decoder_norm(x)
+
+
+def sinusoids(length: int, width: int) -> Tensor:
+    """Sines in the first half of the width, and cosines in the second."""
+    angles = torch.arange(length, dtype=torch.float64)[:, None] * 10_000 ** (
+        -torch.arange(0, width, 2, dtype=torch.float64) / width
+    )
+    return torch.cat([angles.sin(), angles.cos()], 1).float()

@@ -1,0 +1,112 @@
+"""Files and folders that appear whole or not at all, and carry the version of their format."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from mnmt.errors import MnmtError
+
+#: The version that this release writes of each format. docs/formats.md describes them.
+VERSIONS = {"recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1}
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write a file, or a new folder, which takes `path`'s name once it is all on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    _remove(partial)  # left by a process that was killed
+    try:
+        yield partial
+        for written in (*partial.iterdir(), partial) if partial.is_dir() else (partial,):
+            _flush(written)
+        partial.replace(path)
+        _flush(path.parent)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise MnmtError(f"could not write {path}: {error}. What was saved before is intact.") from error
+    finally:
+        _remove(partial)
+
+
+def refuse_to_overwrite(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise MnmtError(f"{folder} exists and is not an empty folder; choose another, or remove it")
+
+
+def stamp(kind: str, content: Mapping[str, Any]) -> str:
+    return (
+        json.dumps({"format": f"mnmt-{kind}", "version": VERSIONS[kind], **content}, indent=2, ensure_ascii=False)
+        + "\n"
+    )
+
+
+def unstamp(kind: str, text: str | bytes, origin: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except ValueError as error:
+        raise MnmtError(f"{origin} is damaged: {error}") from None
+    if not isinstance(content, dict) or content.pop("format", None) != f"mnmt-{kind}":
+        raise MnmtError(f"{origin} is not an mnmt {kind} file")
+    check_version(kind, content.pop("version", None), origin)
+    return content
+
+
+def check_version(kind: str, version: object, origin: object) -> None:
+    if version != VERSIONS[kind]:
+        raise MnmtError(
+            f"{origin} has {kind} format version {version!r}, and this mnmt reads up to {VERSIONS[kind]}; upgrade mnmt"
+        )
+
+
+def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(stamp(kind, content), encoding="utf-8")
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    return unstamp(kind, path.read_bytes(), path)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: str | None = None) -> None:
+    with replacing(path) as partial:
+        safetensors.torch.save_file(dict(tensors), partial, None if header is None else {"mnmt": header})
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _open_tensors(path) as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}
+
+
+def read_header(path: Path) -> str:
+    with _open_tensors(path) as file:
+        return (file.metadata() or {}).get("mnmt", "")
+
+
+def _open_tensors(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "pt")
+    except safetensors.SafetensorError as error:
+        raise MnmtError(f"{path} is damaged: {error}") from None
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

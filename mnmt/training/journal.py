@@ -1,0 +1,42 @@
+"""A stage's log: JSON lines, TensorBoard events and lines for the terminal."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mnmt import storage
+from mnmt.terminal import console
+
+FILE_NAME = "log.jsonl"
+Record = Callable[[str, int, dict[str, float]], None]  # "train" or "valid", the update, the values
+
+
+@contextlib.contextmanager
+def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
+    """Drops what was logged after the checkpoint, since those updates will be done again."""
+    from torch.utils.tensorboard import SummaryWriter  # slow to import, and only the leading process needs it
+
+    path = folder / FILE_NAME
+    if path.exists():
+        whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+        with storage.replacing(path) as partial:
+            partial.write_text(
+                "".join(f"{line}\n" for line in whole_lines if json.loads(line)["update"] <= resumed_at),
+                encoding="utf-8",
+            )
+
+    with (
+        path.open("a", encoding="utf-8", buffering=1) as file,
+        SummaryWriter(folder / "tensorboard", purge_step=resumed_at + 1) as events,
+    ):
+
+        def record(split: str, update: int, values: dict[str, float]) -> None:
+            file.write(json.dumps({"split": split, "update": update, **values}) + "\n")
+            for name, value in values.items():
+                events.add_scalar(f"{split}/{name}", value, update)
+            shown = [name for name in ("loss", "nll", "kl", "accuracy", "tokens_per_second") if values.get(name)]
+            figures = "  ".join(f"{name} {values[name]:.{0 if values[name] > 999 else 3}f}" for name in shown)
+            console.print(f"{folder.name} {split} {update:>6}  {figures}")
+
+        yield record

@@ -1,0 +1,74 @@
+"""The processes that train together under `torchrun`, or the one that trains alone."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mnmt.errors import MnmtError
+from mnmt.model.devices import choose_device
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # gloo, so that agreeing never waits for a GPU
+
+    @property
+    def leads(self) -> bool:
+        """Only this process writes."""
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> list[float]:
+        values = values.double().cpu()
+        if self.size > 1:
+            dist.all_reduce(values, group=self.host_group)
+        return values.tolist()
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All processes leave this block at once. If it fails in one, all raise with that cause, and none hangs."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if self.size > 1 and self.total(torch.tensor([failure is not None]))[0]:
+            causes: list[Any] = [None] * self.size
+            dist.all_gather_object(causes, failure and f"rank {self.rank}: {failure}", group=self.host_group)
+            failure = failure or MnmtError(next(filter(None, causes)))
+        if failure:
+            raise failure
+
+
+@contextlib.contextmanager
+def join(device_name: str) -> Iterator[World]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield World(choose_device(device_name))
+        return
+    if device_name == "cuda" or (device_name == "auto" and torch.cuda.is_available()):
+        device_name = f"cuda:{os.environ['LOCAL_RANK']}"
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        # The others wait here while the first prepares a large corpus. A process that dies ends the wait at once.
+        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+        yield World(device, dist.get_rank(), dist.get_world_size(), group)
+    except BaseException:
+        ours = False  # with peers still inside a collective, tearing down could block the exit that frees them
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()

@@ -1,0 +1,26 @@
+import pytest
+from tiny import make_recipe
+
+import mnmt
+from mnmt.data.toy import write_toy_corpus
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    write_toy_corpus(folder, {"train": 300, "valid": 10, "test": 12})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A run that has learnt enough to write sentences that end."""
+    out = tmp_path_factory.mktemp("run")
+    settings = [
+        "stages.first.updates=150",
+        "stages.first.validate_every=50",
+        "stages.first.save_every=150",
+        "model.width=32",
+    ]
+    mnmt.train(make_recipe(corpus, *settings, "training.keep_snapshots=2"), out)
+    return out

@@ -1,0 +1,113 @@
+"""The packed Transformer and its objectives, against torch's own padded Transformer and the textbook loss."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mnmt.data.vocabulary import EOS
+from mnmt.model.dropout import dropout
+from mnmt.model.transformer import ModelSettings, Transformer
+from mnmt.training.objective import Objective, make_batch
+from mnmt.training.recipe import Stage
+from oracle import assert_near, textbook
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+EXAMPLES = [(3, [9, 8, 7, 6], [5]), (4, [10], [11, 12, 13, 14, 15, 16]), (3, [17, 18], [19, 20])]
+
+
+def make_network(norm, dropout=0.0):
+    settings = ModelSettings(width=16, heads=2, ffn=24, encoder_layers=2, decoder_layers=2, norm=norm, dropout=dropout)
+    network = Transformer(settings, vocab_size=30, max_length=10)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)  # biases and norms too
+    return network.to(DEVICE)
+
+
+def plain_logits(network, source, y):
+    """One sentence through torch's layers, run in float64 on our parameters."""
+    pre = network.settings.norm == "pre"
+
+    def embed(tokens):
+        return 4 * network.embedding.weight[tokens].double() + network.position_table[: len(tokens)]
+
+    def call(kind, layer, *inputs, **options):
+        parts = {"self_attn.in_proj_": [layer.attention.qkv], "self_attn.out_proj.": [layer.attention.out]}
+        parts |= {"linear1.": [layer.ffn.up], "linear2.": [layer.ffn.out]}
+        if hasattr(layer, "cross"):
+            parts |= {
+                "multihead_attn.in_proj_": [layer.cross.q, layer.cross.kv],
+                "multihead_attn.out_proj.": [layer.cross.out],
+            }
+        parts |= {f"norm{i}.": [block.norm] for i, block in enumerate(layer.children(), 1)}
+        weights = {
+            prefix + name: torch.cat([getattr(part, name) for part in modules]).double()
+            for prefix, modules in parts.items()
+            for name in ("weight", "bias")
+        }
+        return torch.func.functional_call(kind(16, 2, 24, 0.0, norm_first=pre), weights, inputs, options, strict=True)
+
+    def finish(norm, x):
+        return nn.functional.layer_norm(x, [16], norm.weight.double(), norm.bias.double()) if pre else x
+
+    memory, x = embed(source), embed([EOS, *y])
+    for layer in network.encoder:
+        memory = call(nn.TransformerEncoderLayer, layer, memory)
+    memory = finish(network.encoder_norm, memory)
+    mask = nn.Transformer.generate_square_subsequent_mask(len(x), DEVICE, torch.float64)
+    for layer in network.decoder:
+        x = call(nn.TransformerDecoderLayer, layer, x, memory, tgt_mask=mask)
+    return finish(network.decoder_norm, x) @ network.embedding.weight.double().T
+
+
+@pytest.mark.parametrize("norm", ["pre", "post"])
+@pytest.mark.parametrize(
+    ("settings", "ce_weights", "kl_weights"),
+    [
+        ({}, (1, 0), (0, 0)),
+        ({"objective": "crossconst"}, (1, 0), (0.25, 0)),
+        ({"objective": "crossconst", "alpha": 2, "stop_gradient": True}, (1, 0), (2, 0)),
+        ({"objective": "rdrop"}, (1, 1), (2.5, 2.5)),
+    ],
+    ids=str,
+)
+def test_loss_and_gradients(norm, settings, ce_weights, kl_weights):
+    network, stage = make_network(norm), Stage(**settings)
+    examples = [(tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
+    loss, sums = Objective(network, stage)(make_batch(examples, stage.objective, DEVICE), 7)
+
+    a = torch.cat([plain_logits(network, [tag, *x, EOS], y) for tag, x, y in EXAMPLES])
+    b = (
+        a
+        if stage.objective == "rdrop"
+        else torch.cat([plain_logits(network, [tag, *y, EOS], y) for tag, _, y in EXAMPLES])
+    )
+    target = torch.tensor([token for *_, y in EXAMPLES for token in (*y, EOS)], device=DEVICE)
+    wanted = textbook(
+        a, b.detach() if stage.stop_gradient else b, target, ce_weights=ce_weights, kl_weights=kl_weights,
+        label_smoothing=0.1, smoothing="fairseq", normalizer=7,
+    )  # fmt: skip
+    assert_near(loss, wanted, 3e-6)
+    assert sums[-1] == 12
+    ours, theirs = (
+        torch.cat([g.flatten() for g in torch.autograd.grad(x, network.parameters())]) for x in (loss, wanted)
+    )
+    assert_near(ours, theirs, 1e-5)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5])
+def test_dropout(rate):
+    y = dropout(torch.ones(100_001, 5, device=DEVICE), rate)
+    assert (y == 0).float().mean(0).tolist() == pytest.approx([rate] * 5, abs=0.007)  # four standard deviations
+    assert y.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
+
+
+def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected():
+    network, rows = make_network("pre", dropout=0.3), set()
+    for module in network.modules():
+        if isinstance(module, nn.Linear | nn.LayerNorm):
+            module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1]))
+    _, sums = Objective(network, Stage(objective="rdrop"))(make_batch(EXAMPLES, "rdrop", DEVICE), 1)
+    assert sums[2] > 0.1
+    assert rows == {(2 * 13,), (2 * 12,)}

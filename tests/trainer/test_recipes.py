@@ -1,0 +1,76 @@
+"""Reading recipes, and the recipes that come with mnmt."""
+
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+from tiny import RECIPE, log, make_recipe
+
+import mnmt
+from mnmt import MnmtError
+from mnmt.data.corpus import Corpus, DataSettings, find_bitexts
+from mnmt.model.folder import DecodingSettings
+from mnmt.model.transformer import ModelSettings
+from mnmt.training.optimizer import learning_rate
+from mnmt.training.recipe import Stage
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.widht=8", "model: unknown key 'widht'; did you mean 'width'"),
+        ("traning.warmup=8", "unknown key 'traning'; did you mean 'training'"),
+        ("training.learning_rat=1", "training: unknown key 'learning_rat'; did you mean 'learning_rate'"),
+        ("stages.second.alfa=1", "stages.second: unknown key 'alfa'; did you mean 'alpha'"),
+        ("stages.secnod.alpha=1", "names no stage of this recipe, which has first, second"),
+        ("stages.first.alpha=1", 'stages.first sets alpha .* objective = "ce"'),
+        ("stages.first.start_from=second", "'second' is not an earlier stage"),
+        ("stages.first.updates=many", r"stages.first.updates: .*integer.*\(got 'many'\)"),
+        ("model.heads=3", "multiple of heads = 3"),
+        ('data.train.0.pairs=["en-pt-BR"]', "data.train.0.pairs.0: a pair is two different languages"),
+        ("data.train.0.files=train.en", "needs {lang}"),
+        ("data.train.5.files=x", "names no key"),
+        ("version=2", "version 2"),
+        ("seed", "is not key=value"),
+    ],
+)
+def test_mistakes(override, message):
+    with pytest.raises(MnmtError, match=message):
+        make_recipe(".", override)
+
+
+def test_a_stage_overrides_the_shared_settings_and_the_command_line_overrides_both(tmp_path):
+    path = tmp_path / "recipe.toml"
+    path.write_bytes(b"\xef\xbb\xbf" + (RECIPE + "warmup = 9\nupdates = 7").replace("\n", "\r\n").encode())
+    stages = mnmt.load_recipe(path, ["training.updates=3"]).stages.values()
+    assert [(stage.warmup, stage.updates) for stage in stages] == [(4, 3), (9, 3)]
+
+
+def test_schedules():
+    inverse = Stage(learning_rate=1.0, warmup=4)
+    assert [learning_rate(inverse, update) for update in (1, 4, 16, 400)] == [0.25, 1, 0.5, 0.1]
+    linear = Stage(learning_rate=1.0, warmup=2, updates=5, schedule="polynomial")
+    assert [learning_rate(linear, update) for update in range(1, 6)] == [0.5, 1, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("name", ["multi30k", "iwslt17", "pc32"])
+def test_each_recipe_starts_on_stand_in_files(tmp_path, name):
+    small = ["model.width=16", "model.ffn=16", "training.updates=1", "training.accumulate=2", "training.precision=fp32"]
+    recipe = mnmt.load_recipe(ROOT / "recipes" / f"{name}.toml", [f"data.folder={tmp_path}", *small])
+    for bitext in find_bitexts([*recipe.data.train, *recipe.data.valid], tmp_path):
+        for path in bitext.paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            text = f"one {path.suffix}\ntwo words {path.suffix}\n".encode()
+            path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
+    mnmt.train(recipe, tmp_path / "run")
+    assert log(tmp_path / "run" / "final")[0]["kl"] > 0
+    assert mnmt.Translator.load(tmp_path / "run" / "final").languages
+
+
+def test_the_manual_lists_every_key():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")))
+    kinds = (Corpus, DataSettings, ModelSettings, Stage, DecodingSettings)
+    assert {key for kind in kinds for key in kind.model_fields} <= documented
