@@ -50,10 +50,11 @@ def test_check_and_time():
 
 
 @pytest.mark.parametrize(
-    ("suite", "case"), [("logits", "8000-torch.float32"), ("linear", "(4096 and float32) or ten_times")]
+    ("suite", "case"),
+    [("logits", "8000-torch.float32"), ("trainer", "Multi30k"), ("linear", "(4096 and float32) or ten_times")],
 )
 def test_benchmarks_write_a_table_and_a_plot(tmp_path, monkeypatch, suite, case):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer would take most of the time
     run("bench/run.py", suite, "--out", tmp_path, "--tiny", "--rounds", "1", "-k", case)
-    assert "| eager |" in (tmp_path / f"{suite}.md").read_text(encoding="utf-8")
+    assert "| mnmt | Spread |" in (tmp_path / f"{suite}.md").read_text(encoding="utf-8")
     assert (tmp_path / f"{suite}.png").read_bytes().startswith(b"\x89PNG")

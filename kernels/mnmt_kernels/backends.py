@@ -57,6 +57,8 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why "cpu" or "triton" cannot run on such tensors, or None if it can."""
     if dtype == torch.float64:
         return f"takes float32, float16 and bfloat16, not {dtype}"
+    if name == "triton" and torch.version.hip:
+        return "is written for NVIDIA's warps of 32 threads, and this is ROCm"
     try:
         module = importlib.import_module(_MODULES[name])
     except ImportError as error:

@@ -11,8 +11,12 @@ _MAX_TILE = 4096
 
 def product_dtype(device: torch.device, wanted: torch.dtype) -> torch.dtype:
     """`wanted`, or float32 where the hardware has no such arithmetic and torch's emulation is many times slower."""
-    if device.type == "cuda" or wanted.itemsize >= 4:
+    if wanted.itemsize >= 4:
         return wanted
+    if device.type == "cuda":  # in these two cases torch refuses to multiply into float32
+        if wanted == torch.bfloat16:
+            return wanted if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float32
+        return torch.float32 if torch.backends.cuda.matmul.allow_fp16_accumulation else wanted
     # Only CUDA multiplies float16 into float32, and float16 is too narrow for a sum of scaled gradients.
     return wanted if wanted == torch.bfloat16 and (device.type != "cpu" or _cpu_has_bfloat16()) else torch.float32
 

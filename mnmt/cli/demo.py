@@ -11,7 +11,7 @@ from mnmt.data.text import read_lines
 from mnmt.data.toy import write_toy_corpus
 from mnmt.decoding.translator import Translator
 from mnmt.errors import MnmtError
-from mnmt.evaluation.scores import evaluate
+from mnmt.evaluation.scores import Scores, evaluate
 from mnmt.terminal import console
 from mnmt.training import run
 from mnmt.training.recipe import parse_recipe
@@ -71,7 +71,8 @@ def run_demo(out: Path, device: str) -> None:
     run.train(recipe, out, device=device)
 
     tests, sentence = find_bitexts(recipe.data.test, corpus), next(read_lines(corpus / "test.de"))
-    rows, samples = {}, []
+    rows: dict[str, tuple[Scores, bool]] = {}
+    samples = []
     for stage, label in (("pretrained", "before CrossConST"), ("final", "after CrossConST")):
         translator = Translator.load(out / stage, device=device)
         scores = evaluate(translator, tests, recipe.decoding)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mnmt.data.vocabulary import EOS
 from mnmt.model.packing import Packed
-from mnmt.model.transformer import LayerCache, Transformer
+from mnmt.model.transformer import DecoderLayer, LayerCache, Transformer
 
 
 class Decoder:
@@ -18,7 +18,7 @@ class Decoder:
 
     def __init__(self, network: Transformer, source: Packed) -> None:
         self.network, self.mask, self.position = network, source.mask, 0
-        self.layers: Any = network.decoder
+        self.layers = cast(Sequence[DecoderLayer], network.decoder)
         memory = network.encode(source)
         sources = [layer.cross.keys_and_values(memory, source).contiguous() for layer in self.layers]
         self.caches = [LayerCache(kv, torch.empty_like(kv[:, :, :, :1])) for kv in sources]
@@ -73,12 +73,12 @@ def beam_search(
         log_p = logits.log_softmax(1, dtype=torch.float32)
         end_scores = scores + log_p[:, EOS].view_as(scores) - (math.inf if step == 0 else 0)
         log_p[:, EOS] = -math.inf
-        top, tokens = log_p.topk(beam, sorted=False)
-        width = scores.shape[1]
-        scores, chosen = (scores[:, :, None] + top.view(-1, width, beam)).flatten(1).topk(beam)
+        width, fan = scores.shape[1], min(beam, log_p.shape[1])
+        top, tokens = log_p.topk(fan, sorted=False)
+        scores, chosen = (scores[:, :, None] + top.view(-1, width, fan)).flatten(1).topk(min(beam, width * fan))
 
         at_limit = limit[:, None] == step
-        cutoff = torch.cat([scores, end_scores], 1).topk(beam).values[:, -1:]
+        cutoff = torch.cat([scores, end_scores], 1).topk(scores.shape[1]).values[:, -1:]
         ends = ((end_scores >= cutoff) | at_limit) & (end_scores > -math.inf)
         divisor = (step + 1) ** length_penalty
         score, which = (end_scores / divisor).masked_fill(~ends, -math.inf).max(1)
@@ -91,7 +91,7 @@ def beam_search(
         (live,) = (~done).nonzero(as_tuple=True)
         if not len(live):
             break
-        parents = (chosen // beam + width * torch.arange(len(names), device=device)[:, None])[live]
+        parents = (chosen // fan + width * torch.arange(len(names), device=device)[:, None])[live]
         tokens = tokens.view(len(names), -1).gather(1, chosen)[live]
         history = torch.cat([history.flatten(0, 1)[parents], tokens[:, :, None]], 2)
         decoder.keep(parents.flatten(), live if len(live) < len(names) else None)

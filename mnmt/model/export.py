@@ -9,6 +9,9 @@ from torch import nn
 from mnmt import storage
 from mnmt.errors import MnmtError, import_extra
 from mnmt.model.folder import Model
+from mnmt.model.transformer import sinusoids
+
+_POSITIONS = 1024  # CTranslate2 takes inputs this long by default, and fails on a position that has no row
 
 
 def export(folder: Path, out: Path, quantization: str | None = None) -> None:
@@ -30,7 +33,7 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
         (spec.encoder, network.encoder, network.encoder_norm),
         (spec.decoder, network.decoder, network.decoder_norm),
     ):
-        stack.position_encodings.encodings = network.position_table.numpy()
+        stack.position_encodings.encodings = sinusoids(max(network.max_length + 2, _POSITIONS), settings.width).numpy()
         if settings.norm == "pre":
             _copy_norm(stack.layer_norm, norm)
         for to, layer in zip(stack.layer, layers, strict=True):

@@ -20,8 +20,8 @@ MAX_BEAM = 64
 
 
 class DecodingSettings(Settings):
-    beam: int = Field(5, ge=1, le=MAX_BEAM)
-    length_penalty: float = Field(1.0, ge=0, le=10)
+    beam: int = Field(default=5, ge=1, le=MAX_BEAM)
+    length_penalty: float = Field(default=1.0, ge=0, le=10)
 
 
 class Card(Settings):
@@ -57,7 +57,7 @@ class Model:
 
     def set_weights(self, weights: Mapping[str, Tensor], origin: Path) -> None:
         shapes = [{name: tuple(x.shape) for name, x in each.items()} for each in (weights, self.network.state_dict())]
-        if wrong := differences(*shapes):
+        if wrong := differences(shapes[0], shapes[1]):
             raise MnmtError(f"{origin} is for another vocabulary or shape: {'; '.join(wrong[:3])}")
         self.network.load_state_dict(weights)
 

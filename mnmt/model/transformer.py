@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     encoder_layers: PositiveInt = 6
     decoder_layers: PositiveInt = 6
     norm: Literal["pre", "post"] = "pre"
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSettings":

@@ -1,5 +1,6 @@
 """The fairseq criterion against the real host. scripts/test-fairseq runs this in Python 3.10."""
 
+import argparse
 import json
 import random
 import subprocess
@@ -96,6 +97,20 @@ def test_validation_logs_what_fairseqs_criterion_logs(data):
     ours, theirs = ({key: float(value) for key, value in each(model, sample)[2].items()} for each in (criterion, stock))
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert_near(criterion(model, sample, reduce=False)[0], stock(model, sample, reduce=False)[0], 5e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"encoder_langtok": "src"}, "does not begin with the target's language"),
+        ({"encoder_langtok": "tgt", "lang_tok_replacing_bos_eos": True}, "in place of the source's </s>"),
+    ],
+)
+def test_a_tag_that_the_copy_cannot_use_is_refused(data, settings, message):
+    task, _, criterion, _ = build(data, *TRANSFORMER)
+    task.args = argparse.Namespace(**settings)
+    with pytest.raises(ValueError, match=message):
+        type(criterion)(task, sys.modules["mnmt_fairseq"].CrossConSTConfig())
 
 
 def test_fairseq_train_takes_real_steps(data, tmp_path):

@@ -28,7 +28,9 @@ def check_one_update(folder, family, batch_size, accumulation, **arguments):
     with torch.no_grad():
         plain_ce = torch.stack([textbook(model, family, [example], alpha=0) for example in examples]).mean()
 
-    evaluator = make_trainer(folder, make_model(family), examples, per_device_eval_batch_size=1, **arguments)
+    evaluator = make_trainer(
+        folder, make_model(family), examples, per_device_eval_batch_size=1, label_smoothing_factor=0.1, **arguments
+    )
     torch.testing.assert_close(evaluator.evaluate()["eval_loss"], plain_ce.item(), rtol=1e-5, atol=0)
 
     trainer = make_trainer(

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import peft
@@ -11,7 +12,7 @@ import transformers
 from one_update import check_one_update, make_trainer
 from small_models import CONFIGS, collate, gradient, make_examples, make_model, textbook
 
-from mnmt.integrations.transformers import CopyCollator, compute_crossconst_loss
+from mnmt.integrations.transformers import CopyCollator, CrossConSTTrainer, compute_crossconst_loss
 from oracle import assert_near
 
 pytestmark = pytest.mark.filterwarnings("error:mnmt:RuntimeWarning")
@@ -88,6 +89,10 @@ def test_whatever_may_change_the_logits_gets_the_logits_loss():
     model = make_model("t5")
     with pytest.warns(RuntimeWarning, match="Tempered has a forward of its own"):
         assert_same_loss(Tempered(model.config), "t5")
+    patched = make_model("t5")
+    patched.forward = lambda **inputs: types.SimpleNamespace(logits=type(patched).forward(patched, **inputs).logits / 2)
+    with pytest.warns(RuntimeWarning, match="has a forward of its own"):
+        assert_same_loss(patched, "t5")
     with pytest.warns(RuntimeWarning, match="it is compiled"):
         assert_same_loss(model, "t5", wrapped=torch.compile(model, backend="eager"))
     if not torch.cuda.is_available():
@@ -137,6 +142,13 @@ def test_mixed_precision_and_generation(tmp_path):
     trainer = make_trainer(tmp_path, model, examples, bf16=True, predict_with_generate=True, generation_max_length=5)
     assert trainer.train().training_loss == pytest.approx(wanted, rel=0.02)
     assert trainer.predict(examples).predictions.shape == (4, 5)
+
+
+def test_the_collators_tokenizer_is_saved(tmp_path):
+    model, tokenizer = make_model("t5"), transformers.T5Tokenizer(extra_ids=0)
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    CrossConSTTrainer(model, arguments, transformers.DataCollatorForSeq2Seq(tokenizer, model)).save_model()
+    assert (tmp_path / "tokenizer_config.json").exists()
 
 
 def test_hosts_are_imported_only_when_used():

@@ -71,6 +71,23 @@ def test_values(request, backend, dtype, reduction, precision):
     assert_all_near(actual, expected(tensors, target, upstream, **options), dtype)
 
 
+@pytest.mark.parametrize(
+    ("capability", "narrow_sums", "wanted", "used"),
+    [
+        ((7, 0), False, torch.float16, torch.float16),
+        ((7, 0), False, torch.bfloat16, torch.float32),
+        ((8, 0), False, torch.bfloat16, torch.bfloat16),
+        ((9, 0), True, torch.float16, torch.float32),
+    ],
+)
+def test_a_gpu_multiplies_in_half_precision_where_it_can_sum_in_float32(
+    monkeypatch, capability, narrow_sums, wanted, used
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", narrow_sums)
+    assert products.product_dtype(torch.device("cuda"), wanted) == used
+
+
 def test_float64():
     tensors, target = make_layer(dtype=torch.float64)
     actual = run(fused, tensors, target, backend="torch", **ALL_TERMS)

@@ -153,4 +153,5 @@ def test_ctranslate2_gives_our_greedy_output(corpus, trained, tmp_path, lines, n
     results = ctranslate2.Translator(str(tmp_path / "exported")).translate_batch(sources, beam_size=1)
     ours = Translator.load(folder).translate(lines, to="de", beam=1)
     assert len(set(ours)) > 1
-    assert [pieces.decode(result.hypotheses[0]) for result in results] == ours
+    limits = [min(3 * (len(source) - 1) + 10, 40) for source in sources]  # so small a model may never stop
+    assert [pieces.decode(result.hypotheses[0][:n]) for result, n in zip(results, limits, strict=True)] == ours

@@ -1,7 +1,7 @@
 """One batch that holds both passes: the sources, then their targets' copies."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,9 +21,14 @@ _KNOWN = (*_REQUIRED, "attention_mask", "decoder_input_ids", "decoder_attention_
 class CopyCollator:
     """Wraps a collator, such as `DataCollatorForSeq2Seq`, and pads the `copy_input_ids` that it would not."""
 
-    collator: Callable[[list[Any]], MutableMapping[str, Any]]
+    collator: Callable[[list[Any]], Any]
 
-    def __call__(self, features: list[Any]) -> MutableMapping[str, Any]:
+    @property
+    def tokenizer(self) -> Any:
+        """The Trainer saves its collator's tokenizer with the model."""
+        return getattr(self.collator, "tokenizer", None)
+
+    def __call__(self, features: list[Any]) -> Any:
         if not isinstance(features[0], Mapping) or COPY not in features[0]:
             return self.collator(features)
         batch = self.collator([{key: value for key, value in row.items() if key != COPY} for row in features])

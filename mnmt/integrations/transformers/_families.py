@@ -44,7 +44,8 @@ def find_core(model: nn.Module) -> tuple[Any, Family]:
 def obstacle_to_fusing(model: nn.Module, core: Any, family: Family) -> str | None:
     """Why the logits cannot be taken to be `lm_head`'s plain product, computed here and now; or None."""
     head = core.lm_head
-    if type(core).forward is not getattr(transformers, family.class_name).forward:
+    forward = getattr(core, "_original_forward", core.forward)  # Accelerate wraps it for autocast
+    if getattr(forward, "__func__", None) is not getattr(transformers, family.class_name).forward:
         return f"{type(core).__name__} has a forward of its own"
     if type(head) is not nn.Linear:
         return f"its lm_head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"

@@ -13,7 +13,7 @@ from mnmt.losses import LinearCrossConSTLoss
 
 
 class CrossConSTTrainer(Seq2SeqTrainer):
-    """Takes `Seq2SeqTrainer`'s arguments, and these of `compute_crossconst_loss`. Evaluation is unchanged.
+    """Takes `Seq2SeqTrainer`'s arguments, and these of `compute_crossconst_loss`. Evaluation is plain CE.
 
     Label smoothing comes from `args.label_smoothing_factor`.
     """
@@ -43,6 +43,7 @@ class CrossConSTTrainer(Seq2SeqTrainer):
             "language_first": language_first,
             "memory_budget": memory_budget,
         }
+        self.label_smoother = None  # evaluation is plain CE; the fused loss does its own smoothing
         self.data_collator = CopyCollator(self.data_collator)
         # Tells the Trainer that a loss given `num_items_in_batch` is already scaled for accumulation.
         self.model_accepts_loss_kwargs = True

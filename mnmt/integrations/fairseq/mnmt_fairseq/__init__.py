@@ -12,6 +12,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
     LabelSmoothedCrossEntropyCriterionConfig,
 )
 from fairseq.models.transformer import TransformerModel, TransformerModelBase
+from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from omegaconf import II
 from torch import Tensor, nn
 
@@ -43,6 +44,14 @@ class CrossConSTCriterion(LabelSmoothedCrossEntropyCriterion):
             raise ValueError(
                 f"with --encoder-langtok {getattr(settings, 'encoder_langtok', None)} the source does not begin with "
                 "the target's language: use --encoder-langtok tgt, or --source-tag-size 0"
+            )
+        tag_is_last = isinstance(task, MultilingualTranslationTask) or getattr(
+            settings, "lang_tok_replacing_bos_eos", False
+        )
+        if cfg.alpha and cfg.source_tag_size and tag_is_last:
+            raise ValueError(
+                "this task puts its tag in place of the source's </s>, and the copy needs it in front: use "
+                "--task translation_multi_simple_epoch without --lang-tok-replacing-bos-eos"
             )
         self.alpha, self.tag_size = cfg.alpha, cfg.source_tag_size
         # These wrappers do not let the output layer's weight be used outside the model's forward.
