@@ -1,22 +1,24 @@
 #ifdef __x86_64__
-#include "simd/prelude.h"
-
-#ifdef MNMT_EMULATE_AVX512  // scripts/test-avx512-emulated: the same source on any x86 CPU, through SIMDe
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-MNMT_BEGIN_TARGET("sse2")
-#else
 #ifndef __clang__  // GCC 12 warns of its own header's deliberately undefined vectors
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
+
+#include "simd/prelude.h"
+
+#ifdef MNMT_EMULATE_AVX512
+MNMT_BEGIN_TARGET("avx2,fma,f16c")
+#else
 MNMT_BEGIN_TARGET("avx512f,avx2,fma,f16c")
 #endif
 namespace mnmt::avx512 {
 
 constexpr int kLanes = 16;
 #include "simd/vectors.h"
+#ifdef MNMT_EMULATE_AVX512
+#include "simd/avx512_emulated.h"
+#endif
 
 // Gives b where either is NaN.
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }

@@ -45,7 +45,7 @@ save_every = 300
 log_every = 300
 
 [stages.pretrained]
-updates = 900
+updates = 600
 
 [stages.final]
 start_from = "pretrained"
