@@ -21,9 +21,12 @@ VERSIONS = {"recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scor
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A place to write a file, or a new folder, which takes `path`'s name once it is all on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    _remove(partial)  # left by a process that was killed
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.partial")  # a folder, to hold any temporary file of the writer's too
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
     try:
+        scratch.mkdir(parents=True)
+        partial = scratch / path.name
         yield partial
         for written in (*partial.iterdir(), partial) if partial.is_dir() else (partial,):
             _flush(written)
@@ -32,11 +35,11 @@ def replacing(path: Path) -> Iterator[Path]:
     except (OSError, safetensors.SafetensorError) as error:
         raise MnmtError(f"could not write {path}: {error}. What was saved before is intact.") from error
     finally:
-        _remove(partial)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not p.match(".*.partial") for p in folder.iterdir())):
         raise MnmtError(f"{folder} exists and is not an empty folder; choose another, or remove it")
 
 
@@ -71,29 +74,34 @@ def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
-    return unstamp(kind, path.read_bytes(), path)
+    with reading(path):
+        return unstamp(kind, path.read_bytes(), path)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: str | None = None) -> None:
     with replacing(path) as partial:
         safetensors.torch.save_file(dict(tensors), partial, None if header is None else {"mnmt": header})
+        partial.chmod(partial.parent.stat().st_mode & 0o666)  # by the umask; safetensors leaves it private
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    with _open_tensors(path) as file:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}
 
 
 def read_header(path: Path) -> str:
-    with _open_tensors(path) as file:
+    with reading(path), safetensors.safe_open(path, "pt") as file:
         return (file.metadata() or {}).get("mnmt", "")
 
 
-def _open_tensors(path: Path) -> Any:
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        return safetensors.safe_open(path, "pt")
-    except safetensors.SafetensorError as error:
+        yield
+    except OSError as error:
+        raise MnmtError(f"could not read {path}: {error.strerror or error}") from None
+    except (safetensors.SafetensorError, RuntimeError) as error:  # the second is sentencepiece's
         raise MnmtError(f"{path} is damaged: {error}") from None
 
 
@@ -103,10 +111,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from mnmt.decoding.translator import Translator
 from mnmt.errors import MnmtError
 from mnmt.evaluation.scores import Scores, evaluate
 from mnmt.terminal import console
-from mnmt.training import run
+from mnmt.training import run, run_folder
 from mnmt.training.recipe import parse_recipe
 
 RECIPE = """\
@@ -59,8 +59,8 @@ def run_demo(out: Path, device: str) -> None:
     corpus = out / "corpus"
     text = RECIPE.format(folder=json.dumps(str(corpus.absolute()), ensure_ascii=False))
     recipe = parse_recipe(text, [], "the demo's recipe")
-    run.claim(recipe, out)
-    if run.read_recipe(out).data.train != recipe.data.train:
+    run_folder.claim(recipe, out)
+    if run_folder.read_recipe(out).data.train != recipe.data.train:
         raise MnmtError(f"{out} holds another run; choose another output folder")
     if not corpus.exists():
         with storage.replacing(corpus) as partial:

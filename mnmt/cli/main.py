@@ -112,7 +112,7 @@ def evaluate(
     valid: Annotated[bool, Option("--valid", help="Score the validation sets.")] = False,
     pivot: Pivot = None,
     moses: Annotated[bool, Option("--moses", help="BLEU over Moses-tokenised text, as reported for PC32.")] = False,
-    json_path: Annotated[Path | None, Option("--json", help="[default: MODEL/scores.json]")] = None,
+    json_path: Annotated[Path | None, Option("--json", help="[default: scores*.json in MODEL]")] = None,
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
     batch_tokens: BatchTokens = 2048,
@@ -131,8 +131,7 @@ def evaluate(
     settings = decoding_settings(translator, beam, length_penalty)
     result = scores.evaluate(translator, bitexts, settings, pivot=pivot, moses=moses, batch_tokens=batch_tokens)
     print_scores(result)
-    json_path = json_path or model / "scores.json"
-    json_path.parent.mkdir(parents=True, exist_ok=True)
+    json_path = json_path or model / f"scores{'-valid' * valid}{f'-through-{pivot}' if pivot else ''}.json"
     texts = list(dict.fromkeys(str(path) for bitext in bitexts for path in bitext.paths))
     storage.write_json(json_path, "scores", {"model": str(model), "files": texts, **result.as_json()})
     console.print(f"Written to {json_path}")

@@ -7,7 +7,7 @@ from mnmt.data.corpus import Bitext, Corpus, find_bitexts
 from mnmt.errors import MnmtError
 from mnmt.settings import validate
 from mnmt.terminal import console
-from mnmt.training import run
+from mnmt.training import run_folder
 from mnmt.training.recipe import load_recipe
 
 
@@ -21,10 +21,10 @@ def find_test_sets(
     if recipe is not None:
         settings = load_recipe(recipe).data
     else:
-        runs = [folder for folder in model.resolve().parents if (folder / run.FILE_NAME).is_file()]
+        runs = [folder for folder in model.resolve().parents if (folder / run_folder.FILE_NAME).is_file()]
         if not runs:
             raise MnmtError(f"{model} is not inside a run's folder; name the test sets with --recipe or --files")
-        settings = run.read_recipe(runs[0]).data
+        settings = run_folder.read_recipe(runs[0]).data
     if not getattr(settings, split):
         raise MnmtError("the recipe has no data.test; use --valid, --files or another --recipe")
     return find_bitexts(getattr(settings, split), data or settings.folder)

@@ -1,7 +1,6 @@
 """Turns text into prepared data, a block at a time."""
 
 import collections
-import hashlib
 import itertools
 import random
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from mnmt import storage
 from mnmt.data.corpus import Bitext, DataSettings, find_bitexts
 from mnmt.data.prepared import MANIFEST, Manifest, PreparedData, Shard
+from mnmt.data.text import digest
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.settings import differences
@@ -39,6 +39,13 @@ def prepare_data(settings: DataSettings, folder: Path) -> None:
                 f"data.valid has {bitext.first}-{bitext.second}, but data.train has only {', '.join(languages)}"
             )
 
+    for bitext in find_bitexts(settings.test, settings.folder):
+        lacking = [f"there is no {path}" for path in bitext.paths if not path.is_file()]
+        lacking += [f"data.train has no {x}" for x in (bitext.first, bitext.second) if x not in languages]
+        if lacking:
+            console.print(f"warning: data.test cannot be scored as it is: {lacking[0]}")
+            break
+
     with progress_bar() as bar, storage.replacing(folder) as partial:
         sizes = {bitext: sum(1 for _ in bitext) for _, bitext in bar.track(bitexts, description="checking files")}
         console.print("learning the vocabulary")
@@ -59,7 +66,7 @@ def prepare_data(settings: DataSettings, folder: Path) -> None:
             console.print(f"{split} {bitext.first}-{bitext.second}: {summary}")
             about = {"split": split, "first": bitext.first, "second": bitext.second, "both_ways": bitext.both_ways}
             shards.append(
-                Shard.model_validate({"name": name, "sha256": list(map(_digest, bitext.paths)), **about, **counts})
+                Shard.model_validate({"name": name, "sha256": list(map(digest, bitext.paths)), **about, **counts})
             )
         manifest = Manifest(settings=_decisive(settings), token_type=token_type, shards=shards)
         storage.write_json(partial / MANIFEST, "data", manifest.model_dump())
@@ -105,20 +112,12 @@ def _decisive(settings: DataSettings) -> dict[str, Any]:
     return settings.model_dump(mode="json", exclude={"folder", "test"})
 
 
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _check_unchanged(data: PreparedData, settings: DataSettings, bitexts: list[Bitext]) -> None:
     changes = differences(data.manifest.settings, _decisive(settings), "data") or [
         f"the text of {path}"
         for bitext, shard in zip(bitexts, data.manifest.shards, strict=True)
-        for path, digest in zip(bitext.paths, shard.sha256, strict=True)
-        if path.exists() and _digest(path) != digest  # training needs only the prepared data
+        for path, stored in zip(bitext.paths, shard.sha256, strict=True)
+        if path.exists() and digest(path) != stored  # training needs only the prepared data
     ]
     if changes:
         raise MnmtError(

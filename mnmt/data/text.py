@@ -1,7 +1,9 @@
 """Lines of UTF-8 text. Only LF ends a line, so a stray CR or U+2028 cannot shift an alignment."""
 
 import bz2
+import contextlib
 import gzip
+import hashlib
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -19,9 +21,24 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_file_blocks(path: Path) -> Iterator[list[str]]:
+    with _open(path) as stream:
+        yield from read_blocks(stream, path)
+
+
+def digest(path: Path) -> str:
+    """The SHA-256 of a file's text, however it is compressed."""
+    state = hashlib.sha256()
+    with _open(path) as stream:
+        while block := stream.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
     try:
         with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
-            yield from read_blocks(stream, path)
+            yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise MnmtError(f"could not read {path}: {getattr(error, 'strerror', None) or error}") from None
 

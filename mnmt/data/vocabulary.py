@@ -6,6 +6,7 @@ from pathlib import Path
 
 import sentencepiece
 
+from mnmt import storage
 from mnmt.data.corpus import DataSettings
 from mnmt.errors import MnmtError
 
@@ -25,10 +26,8 @@ class Vocabulary:
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
-        try:
+        with storage.reading(folder / FILE_NAME):
             return cls((folder / FILE_NAME).read_bytes())
-        except RuntimeError as error:
-            raise MnmtError(f"{folder / FILE_NAME} is damaged: {error}") from None
 
     @classmethod
     def learn(cls, sentences: Iterator[str], languages: Sequence[str], settings: DataSettings) -> "Vocabulary":
@@ -57,7 +56,8 @@ class Vocabulary:
         return cls(model.getvalue())
 
     def save(self, folder: Path) -> None:
-        (folder / FILE_NAME).write_bytes(self.serialized)
+        with storage.replacing(folder / FILE_NAME) as partial:
+            partial.write_bytes(self.serialized)
 
     def __len__(self) -> int:
         return len(self.pieces)

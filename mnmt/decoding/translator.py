@@ -103,8 +103,11 @@ def translate_lines(
     for run in cut_by_tokens(np.array([len(sentences[i]) + 2 for i in order], np.int64), batch_tokens):
         sources = [[tag, *sentences[i], EOS] for i in order[run]]
         limits = [min(3 * len(sentences[i]) + 10, longest) for i in order[run]]
-        with autocast(network.device, translator._dtype):
-            outputs = beam_search(network, sources, limits, banned, settings.beam, settings.length_penalty)
+        try:
+            with autocast(network.device, translator._dtype):
+                outputs = beam_search(network, sources, limits, banned, settings.beam, settings.length_penalty)
+        except torch.OutOfMemoryError as error:
+            raise MnmtError(f"out of memory with batch_tokens = {batch_tokens}; lower it. ({error})") from None
         if not all(outputs):
             raise MnmtError(
                 f"the model's scores are not finite in {translator._dtype}; if that is half precision, use fp32"

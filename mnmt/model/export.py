@@ -52,7 +52,6 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
         spec.optimize(quantization=quantization)
     except ValueError as error:
         raise MnmtError(str(error)) from None
-    out.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(out) as partial:
         partial.mkdir()
         spec.save(str(partial))

@@ -9,7 +9,6 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mnmt import storage
-from mnmt.data import vocabulary as vocabulary_file
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.transformer import ModelSettings, Transformer
@@ -63,10 +62,11 @@ class Model:
 
     def save(self, folder: Path) -> None:
         """The card comes last, so a folder that has one is whole. Over an earlier save, only the weights differ."""
-        folder.mkdir(parents=True, exist_ok=True)
-        with storage.replacing(folder / vocabulary_file.FILE_NAME) as partial:
-            partial.write_bytes(self.vocabulary.serialized)
+        self.vocabulary.save(folder)
         storage.write_tensors(folder / WEIGHTS, self.network.state_dict())
+        self.save_card(folder)
+
+    def save_card(self, folder: Path) -> None:
         storage.write_json(folder / CARD, "model", self.card.model_dump())
 
 
@@ -85,6 +85,5 @@ def average(folders: Sequence[Path], out: Path) -> None:
         for name, weight in model.network.state_dict().items():
             total[name] += weight
     first.set_weights({name: weight / len(folders) for name, weight in total.items()}, out)
-    out.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(out) as partial:
         first.save(partial)

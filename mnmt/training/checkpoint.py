@@ -8,6 +8,7 @@ import pydantic
 from mnmt import storage
 from mnmt.data.batching import Position
 from mnmt.model.folder import Model
+from mnmt.settings import Settings, validate
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.recipe import Stage
 
@@ -20,32 +21,42 @@ class Progress(pydantic.BaseModel):
 
     update: int = 0
     position: Position = Position()  # of the next batch
+    validated_update: int = 0
     best_loss: float | None = None
     best_update: int = 0
     stale_validations: int = 0
 
-    def finishes(self, stage: Stage) -> bool:
+    def has_trained(self, stage: Stage) -> bool:
         return self.update >= stage.updates or 0 < stage.patience <= self.stale_validations
+
+    def has_finished(self, stage: Stage) -> bool:
+        return self.has_trained(stage) and self.validated_update == self.update
+
+
+class Header(Settings):
+    stage: Stage  # the settings that it is being trained with
+    progress: Progress
+    scaler: dict[str, Any]
 
 
 def save(folder: Path, model: Model, optimizer: Optimizer, progress: Progress) -> None:
-    header: dict[str, Any] = {"progress": progress.model_dump(), "scaler": optimizer.scaler.state_dict()}
+    header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.scaler.state_dict())
     weights = {_WEIGHT + name: weight for name, weight in model.network.state_dict().items()}
-    storage.write_tensors(folder / FILE_NAME, weights | optimizer.moments(), storage.stamp("checkpoint", header))
+    storage.write_tensors(
+        folder / FILE_NAME, weights | optimizer.moments(), storage.stamp("checkpoint", header.model_dump())
+    )
 
 
-def read_progress(folder: Path) -> Progress:
-    return Progress.model_validate(_header(folder / FILE_NAME)["progress"])
-
-
-def _header(path: Path) -> dict[str, Any]:
-    return storage.unstamp("checkpoint", storage.read_header(path), path)
-
-
-def load(folder: Path, model: Model, optimizer: Optimizer) -> Progress:
+def read_header(folder: Path) -> Header | None:
+    """None for a stage that has not begun."""
     path = folder / FILE_NAME
-    header, tensors = _header(path), storage.read_tensors(path)
-    progress = Progress.model_validate(header["progress"])
-    model.set_weights({name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}, path)
-    optimizer.restore(tensors, progress.update, header["scaler"])
-    return progress
+    if not path.exists():
+        return None
+    return validate(Header, storage.unstamp("checkpoint", storage.read_header(path), path), path)
+
+
+def restore(folder: Path, header: Header, model: Model, optimizer: Optimizer) -> None:
+    tensors = storage.read_tensors(folder / FILE_NAME)
+    weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
+    model.set_weights(weights, folder / FILE_NAME)
+    optimizer.restore(tensors, header.progress.update, header.scaler)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,13 @@ FILE_NAME = "log.jsonl"
 Record = Callable[[str, int, dict[str, float]], None]  # "train" or "valid", the update, the values
 
 
+def _update_of(line: str) -> float:
+    try:
+        return json.loads(line)["update"]
+    except (ValueError, KeyError, TypeError):  # a damaged log is no reason not to resume
+        return math.inf
+
+
 @contextlib.contextmanager
 def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
     """Drops what was logged after the checkpoint, since those updates will be done again."""
@@ -19,11 +27,10 @@ def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
 
     path = folder / FILE_NAME
     if path.exists():
-        whole_lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+        whole_lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
         with storage.replacing(path) as partial:
             partial.write_text(
-                "".join(f"{line}\n" for line in whole_lines if json.loads(line)["update"] <= resumed_at),
-                encoding="utf-8",
+                "".join(f"{line}\n" for line in whole_lines if _update_of(line) <= resumed_at), encoding="utf-8"
             )
 
     with (

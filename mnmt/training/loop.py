@@ -41,23 +41,17 @@ class StageTrainer:
         self.dtype = choose_dtype(self.stage.precision, world.device)
         self.objective = Objective(model.network.to(world.device), self.stage)
         self.optimizer = Optimizer(model.network, self.stage, self.dtype)
-        resuming = (folder / checkpoint.FILE_NAME).exists()
-        self.progress = checkpoint.load(folder, model, self.optimizer) if resuming else checkpoint.Progress()
-
-    @property
-    def finished(self) -> bool:
-        return self.progress.finishes(self.stage)
+        self.stored = checkpoint.read_header(folder)
+        if self.stored:
+            checkpoint.restore(folder, self.stored, model, self.optimizer)
+        self.progress = self.stored.progress if self.stored else checkpoint.Progress()
 
     def run(self) -> None:
         stage, progress, world = self.stage, self.progress, self.world
-        wrapped = (
-            DistributedDataParallel(self.objective, gradient_as_bucket_view=True, broadcast_buffers=False)
-            if world.size > 1
-            else None
-        )
-        batches = training_batches(
-            self.streams, stage.batch_tokens, self.recipe.data.temperature, self.recipe.seed, progress.position
-        )
+        if not self.stored or self.stored.stage != stage:
+            self._begin()
+        if progress.has_finished(stage):
+            return
         with contextlib.ExitStack() as stack:
             record: Record = lambda *_: None  # noqa: E731
             with world.together():
@@ -67,14 +61,36 @@ class StageTrainer:
                         f"in {self.dtype} on {world.size} × {world.device.type}"
                     )
                     record = stack.enter_context(open_journal(self.folder, progress.update))
-            bar = stack.enter_context(progress_bar(world.leads))
-            task = bar.add_task(self.folder.name, total=stage.updates, completed=progress.update)
+            self._train(record)
+            self._validate(record)
+            self._save()
 
+    def _begin(self) -> None:
+        """A checkpoint before the first update, which records the settings and is there to go back to."""
+        stored, stage = self.stored and self.stored.stage, self.stage
+        if (
+            stored
+            and self.progress.best_loss is not None
+            and (stored.label_smoothing, stored.smoothing) != (stage.label_smoothing, stage.smoothing)
+        ):
+            best = Objective(Model.load(self.folder).network.to(self.world.device), stage)
+            self.progress.best_loss = self._validation_losses(best)["ce"]  # so that later ones compare with it
+        self._save()
+
+    def _train(self, record: Record) -> None:
+        stage, progress, world = self.stage, self.progress, self.world
+        batches = training_batches(
+            self.streams, stage.batch_tokens, self.recipe.data.temperature, self.recipe.seed, progress.position
+        )
+        wrapped = world.data_parallel(self.objective)
+        with progress_bar(world.leads) as bar:
+            task = bar.add_task(self.folder.name, total=stage.updates, completed=progress.update)
             sums, updates, seconds = torch.zeros(6, dtype=torch.float64, device=world.device), 0, 0.0
-            while not self.finished:
+            while not progress.has_trained(stage):
                 start = time.perf_counter()
                 new_sums = self._accumulate(batches, wrapped)
-                norm = self.optimizer.step(progress.update + 1)
+                with self._explaining_memory():
+                    norm = self.optimizer.step(progress.update + 1)
                 seconds += time.perf_counter() - start
                 if norm is None:  # every process sees the same gradients, so all skip together
                     continue
@@ -82,17 +98,19 @@ class StageTrainer:
                 sums, updates = sums + new_sums, updates + 1
                 bar.advance(task)
 
-                if progress.update % stage.log_every == 0 or self.finished:
+                if progress.update % stage.log_every == 0 or progress.update == stage.updates:
                     loss, *totals = world.total(sums)
-                    record("train", progress.update, {
-                        "loss": loss / updates / world.size, **_per_token(totals), "kl": totals[2] / totals[4],
-                        "learning_rate": learning_rate(stage, progress.update), "gradient_norm": norm,
-                        "loss_scale": self.optimizer.scaler.get_scale(), "tokens_per_second": totals[4] / seconds,
-                    })  # fmt: skip
+                    with world.together():
+                        record("train", progress.update, {
+                            "loss": loss / updates / world.size, **_per_token(totals), "kl": totals[2] / totals[4],
+                            "learning_rate": learning_rate(stage, progress.update), "gradient_norm": norm,
+                            "loss_scale": self.optimizer.scaler.get_scale(), "tokens_per_second": totals[4] / seconds,
+                        })  # fmt: skip
                     sums, updates, seconds = torch.zeros_like(sums), 0, 0.0
-                if progress.update % stage.validate_every == 0 or self.finished:
+                if progress.update % stage.validate_every == 0:
                     self._validate(record)
-                if progress.update % stage.save_every == 0 or self.finished:
+                # A new best is saved at once, so that the checkpoint knows the model that is beside it.
+                if progress.update % stage.save_every == 0 or progress.best_update == progress.update:
                     self._save()
 
     def _accumulate(
@@ -127,18 +145,26 @@ class StageTrainer:
             self.optimizer.backward(loss)
         return torch.stack(sums).sum(0)
 
-    def _validate(self, record: Record) -> None:
-        """Plain CE, whatever the objective. The stage's folder always holds the best model so far."""
-        world, progress = self.world, self.progress
-        self.objective.eval()
+    def _validation_losses(self, objective: Objective, most_batches: int | None = None) -> dict[str, float]:
+        """Plain CE, whatever the stage's objective."""
+        world = self.world
+        batches = validation_batches(self.valid_streams, self.stage.batch_tokens)[:most_batches]
         sums = torch.zeros(5, dtype=torch.float64, device=world.device)
+        objective.eval()
         with world.together(), self._explaining_memory(), torch.no_grad(), autocast(world.device, self.dtype):
-            for selection in validation_batches(self.valid_streams, self.stage.batch_tokens)[world.rank :: world.size]:
-                sums += self.objective(self._batch(self.valid_streams, selection, "ce"), 1)[1]
+            for selection in batches[world.rank :: world.size]:
+                sums += objective(self._batch(self.valid_streams, selection, "ce"), 1)[1]
         values = _per_token(world.total(sums))
         if not math.isfinite(values["ce"]):
-            raise diverged(f"the validation loss is {values['ce']} at update {progress.update}")
+            raise diverged(f"the validation loss is {values['ce']} after update {self.progress.update}")
+        return values
 
+    def _validate(self, record: Record) -> None:
+        """The stage's folder always holds the best model so far."""
+        world, progress = self.world, self.progress
+        if progress.validated_update == progress.update:
+            return
+        values, progress.validated_update = self._validation_losses(self.objective), progress.update
         improved = progress.best_loss is None or values["ce"] < progress.best_loss
         progress.stale_validations = 0 if improved else progress.stale_validations + 1
         if improved:
@@ -154,7 +180,6 @@ class StageTrainer:
         folder, keep = self.folder / "snapshots", self.stage.keep_snapshots
         newest = folder / f"{self.progress.update:08}"
         if keep:
-            folder.mkdir(exist_ok=True)
             shutil.rmtree(newest, ignore_errors=True)  # from before a restart
             with storage.replacing(newest) as partial:
                 self.model.save(partial)
@@ -162,10 +187,10 @@ class StageTrainer:
                 shutil.rmtree(old)
 
     def _save(self) -> None:
+        if self.progress.validated_update != self.progress.update:
+            self._validation_losses(self.objective, most_batches=1)  # ruined weights must not replace good ones
         with self.world.together():
             if self.world.leads:
-                if not torch.nn.utils.get_total_norm(self.objective.parameters(), math.inf).isfinite():
-                    raise diverged(f"the weights are not finite after update {self.progress.update}")
                 checkpoint.save(self.folder, self.model, self.optimizer, self.progress)
 
     def _batch(self, streams: Sequence[Stream], selection: Selection, objective: str) -> Batch:

@@ -62,7 +62,11 @@ class Optimizer:
         return norm if math.isfinite(norm) else None
 
     def moments(self) -> dict[str, Tensor]:
-        return {f"{kind}.{name}": self.adam.state[p][kind] for name, p in self.parameters.items() for kind in _MOMENTS}
+        return {
+            f"{kind}.{name}": self.adam.state[p][kind] if self.adam.state.get(p) else torch.zeros_like(p, device="cpu")
+            for name, p in self.parameters.items()
+            for kind in _MOMENTS
+        }
 
     def restore(self, moments: dict[str, Tensor], updates: int, scaler: dict[str, Any]) -> None:
         """The state is the same for torch's Adam and apex's, so a run may change between them."""
@@ -77,7 +81,7 @@ class Optimizer:
 
 def diverged(what: str, also: str = "") -> MnmtError:
     return MnmtError(
-        f"{what}. The last checkpoint is good and is kept. Run again with --allow-changes and a lower learning_rate, "
+        f"{what}. The last checkpoint is kept. Run again with --allow-changes and a lower learning_rate, "
         f'a longer warmup or clip = 1{also}. In a new run, model.norm = "pre" is the steadier choice.'
     )
 

@@ -106,7 +106,12 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
                 raise MnmtError(
                     f'{origin}: stages.{name} sets alpha or stop_gradient, which objective = "ce" does not use'
                 )
-    return validate(Recipe, values, origin)
+    recipe = validate(Recipe, values, origin)
+    if (shared.get("alpha") or shared.get("stop_gradient")) and all(
+        s.objective == "ce" for s in recipe.stages.values()
+    ):
+        raise MnmtError(f'{origin}: training sets alpha or stop_gradient, but every stage has objective = "ce"')
+    return recipe
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
@@ -119,6 +124,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         value = text  # a bare word is a string
     *tables, last = key.strip().split(".")
     stages = values.get("stages", {})
+    if not isinstance(stages, dict) or not all(isinstance(stage, dict) for stage in stages.values()):
+        raise MnmtError("each stage must be a table of its own, written [stages.NAME]")
     if tables[:1] == ["stages"] and len(tables) > 1 and tables[1] not in stages:
         raise MnmtError(f"the override {override!r} names no stage of this recipe, which has {', '.join(stages)}")
     table: Any = values

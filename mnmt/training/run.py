@@ -1,40 +1,30 @@
-"""A run: one output folder, with its recipe, its prepared data and a folder for each stage."""
+"""Takes a recipe through its steps: the data, then each stage."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import filelock
 import torch
 
-from mnmt import storage
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Card, Model
-from mnmt.settings import differences, validate
 from mnmt.terminal import console
-from mnmt.training import checkpoint, world
+from mnmt.training import checkpoint, run_folder, world
 from mnmt.training.loop import StageTrainer
 from mnmt.training.recipe import Recipe
-
-FILE_NAME = "run.json"
-_HARMLESS = {"log_every", "save_every", "keep_snapshots"}  # these change no weight
-
-
-def read_recipe(out: Path) -> Recipe:
-    return validate(Recipe, storage.read_json(out / FILE_NAME, "run")["recipe"], out / FILE_NAME)
 
 
 def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool = False) -> None:
     """Learns the vocabulary and encodes the text into `out`/data. `train` does this itself if it is not done."""
     out = Path(out)
-    claim(recipe, out)
-    with _exclusively(out):
-        recipe = _reconcile(read_recipe(out), recipe, out, allow_changes)
+    run_folder.claim(recipe, out)
+    with run_folder.exclusively(out, wait=True):
+        run_folder.check_same_run(recipe, out, allow_changes)
         prepare_data(recipe.data, out / "data")
-        _write_recipe(recipe, out)
+        run_folder.write_recipe(recipe, out)
 
 
 def train(
@@ -59,108 +49,59 @@ def train(
                 prepare(recipe, out, allow_changes=allow_changes)
         for name in recipe.stages:
             if name in stages or not stages:
-                _train_stage(recipe, out, name, processes)
+                _train_stage(recipe, out / name, processes, allow_changes)
 
 
-def _train_stage(recipe: Recipe, out: Path, name: str, processes: world.World) -> None:
+def _train_stage(recipe: Recipe, folder: Path, processes: world.World, allow_changes: bool) -> None:
+    stage = recipe.stages[folder.name]
     with contextlib.ExitStack() as stack:
         with processes.together():
             if processes.leads:
-                (out / name).mkdir(exist_ok=True)
-                stack.enter_context(_exclusively(out / name))
+                stack.enter_context(run_folder.exclusively(folder))
+                run_folder.check_same_stage(stage, folder, allow_changes)  # another process may have begun it since
         with processes.together():
-            data = PreparedData(out / "data")
-            trainer = StageTrainer(recipe, out / name, _first_model(recipe, out, name, data), data, processes)
-        if not trainer.finished:
+            data = PreparedData(folder.parent / "data")
+            model = _first_model(recipe, folder, data)
+            # A model whose checkpoint was removed, to save space, is kept as it is.
+            kept = (folder / CARD).exists() and not checkpoint.read_header(folder)
+            trainer = None if kept else StageTrainer(recipe, folder, model, data, processes)
+        if trainer:
             trainer.run()
-        if processes.leads:
-            progress = trainer.progress
-            console.print(
-                f"{name}: finished at update {progress.update}. The best, at update {progress.best_update} with "
-                f"validation loss {progress.best_loss:.3f}, is in {out / name}"
-            )
+        with processes.together():
+            if processes.leads:
+                model.save_card(folder)  # [decoding] may have changed
+                console.print(f"{folder.name}: {_outcome(trainer)} is in {folder}")
 
 
-def _first_model(recipe: Recipe, out: Path, name: str, data: PreparedData) -> Model:
+def _outcome(trainer: StageTrainer | None) -> str:
+    if trainer is None:
+        return "it has no checkpoint to go on from. Its model"
+    progress = trainer.progress
+    return (
+        f"finished at update {progress.update}. The best, at update {progress.best_update} with validation loss "
+        f"{progress.best_loss:.3f},"
+    )
+
+
+def _first_model(recipe: Recipe, folder: Path, data: PreparedData) -> Model:
     """Fresh, or with the best weights of the stage that this one starts from."""
     directions = sorted({f"{stream.source}-{stream.target}" for stream in data.streams("train")})
     card = Card(model=recipe.model, max_length=recipe.data.max_length, directions=directions, decoding=recipe.decoding)
     torch.manual_seed(recipe.seed)
-    model, parent = Model.new(card, data.vocabulary), recipe.stages[name].start_from
-    if (out / name / CARD).exists():
-        _check_vocabulary(Model.load(out / name), model, out / name)
-    if parent is not None and not _has_begun(out, name):
-        if not (_has_begun(out, parent) and checkpoint.read_progress(out / parent).finishes(recipe.stages[parent])):
-            raise MnmtError(f"stage {name} starts from {parent}, which has not finished; train that first")
-        start = Model.load(out / parent)
-        _check_vocabulary(start, model, out / parent)
-        model.set_weights(start.network.state_dict(), out / parent)
+    model, parent = Model.new(card, data.vocabulary), recipe.stages[folder.name].start_from
+    if (folder / CARD).exists():
+        _load_like(model, folder)
+    elif parent is not None and not checkpoint.read_header(folder):
+        origin = folder.with_name(parent)
+        stored = checkpoint.read_header(origin)
+        if not (stored.progress.has_finished(stored.stage) if stored else (origin / CARD).exists()):
+            raise MnmtError(f"stage {folder.name} starts from {parent}, which has not finished; train that first")
+        model.set_weights(_load_like(model, origin).network.state_dict(), origin)
     return model
 
 
-def _check_vocabulary(stored: Model, model: Model, origin: Path) -> None:
+def _load_like(model: Model, folder: Path) -> Model:
+    stored = Model.load(folder)
     if stored.vocabulary.pieces != model.vocabulary.pieces:
-        raise MnmtError(
-            f"{origin} was trained with another vocabulary than the prepared data's; choose another output folder"
-        )
-
-
-def claim(recipe: Recipe, out: Path) -> None:
-    """Makes `out` a run's folder, unless it is one already or holds something else."""
-    if not (out / FILE_NAME).exists():
-        (out / f".{FILE_NAME}.partial").unlink(missing_ok=True)
-        storage.refuse_to_overwrite(out)
-        out.mkdir(parents=True, exist_ok=True)
-        _write_recipe(recipe, out)
-
-
-def _write_recipe(recipe: Recipe, out: Path) -> None:
-    values = recipe.model_dump(mode="json")
-    values["data"]["folder"] = str(recipe.data.folder.expanduser().absolute())
-    storage.write_json(out / FILE_NAME, "run", {"recipe": values})
-
-
-def _has_begun(out: Path, stage: str) -> bool:
-    return (out / stage / checkpoint.FILE_NAME).exists()
-
-
-def _reconcile(old: Recipe, new: Recipe, out: Path, allow_changes: bool) -> Recipe:
-    """The recipe to record: the new one, with the trained stages that it no longer lists. Refuses another run's."""
-    begun = {name: stage for name, stage in old.stages.items() if _has_begun(out, name) or (out / name / CARD).exists()}
-    if not begun:
-        return new
-    (before, after) = (
-        r.model_dump(mode="json", exclude={"stages": True, "decoding": True, "data": {"folder", "test"}})
-        for r in (old, new)
-    )
-    if fixed := differences(before, after):
-        raise MnmtError(f"{out} holds another run. Changed: {'; '.join(fixed)}. Choose another output folder.")
-    changes = [
-        line
-        for name, stage in begun.items()
-        for line in differences(
-            stage.model_dump(exclude=_HARMLESS),
-            new.stages.get(name, stage).model_dump(exclude=_HARMLESS),
-            f"stages.{name}",
-        )
-    ]
-    if changes and not allow_changes:
-        raise MnmtError(
-            f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder, or pass "
-            "--allow-changes to go on from its checkpoints with the new settings."
-        )
-    return new.model_copy(update={"stages": begun | new.stages})
-
-
-@contextlib.contextmanager
-def _exclusively(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its process ends, however it ends."""
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=5)
-    except filelock.Timeout:
-        raise MnmtError(f"another process is writing to {folder}") from None
-    try:
-        yield
-    finally:
-        lock.release()
+        raise MnmtError(f"{folder} has another vocabulary than the prepared data; choose another output folder")
+    return stored

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import datetime
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from mnmt.errors import MnmtError
 from mnmt.model.devices import choose_device
@@ -32,6 +34,13 @@ class World:
         if self.size > 1:
             dist.all_reduce(values, group=self.host_group)
         return values.tolist()
+
+    def data_parallel(self, module: nn.Module) -> DistributedDataParallel | None:
+        if self.size == 1:
+            return None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # its new name is not in every supported torch
+            return DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

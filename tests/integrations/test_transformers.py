@@ -139,9 +139,12 @@ def test_two_processes_give_one_large_batch(tmp_path):
 def test_mixed_precision_and_generation(tmp_path):
     model, examples = make_model("t5"), make_examples("t5", 4)
     wanted = textbook(model, "t5", examples, alpha=0.7).item()
-    trainer = make_trainer(tmp_path, model, examples, bf16=True, predict_with_generate=True, generation_max_length=5)
+    trainer = make_trainer(tmp_path, model, examples, bf16=True, predict_with_generate=True)
     assert trainer.train().training_loss == pytest.approx(wanted, rel=0.02)
-    assert trainer.predict(examples).predictions.shape == (4, 5)
+    generated = model.eval().generate(
+        collate([{"input_ids": examples[0]["input_ids"], "labels": [2]}])["input_ids"], max_length=5
+    )
+    assert trainer.predict(examples[:1], max_length=5).predictions[0, :5].tolist() == generated[0].tolist()
 
 
 def test_the_collators_tokenizer_is_saved(tmp_path):

@@ -14,9 +14,9 @@ from mnmt.training.objective import Objective
 save, forward, calls = safetensors.torch.save_file, Objective.forward, itertools.count(1)
 
 
-def die_halfway_through_the_fifth_checkpoint(tensors, path, metadata):
+def die_halfway_through_a_checkpoint(tensors, path, metadata):
     save(tensors, path, metadata)
-    if "last" in path.name and next(calls) == 5:
+    if path.match("second/*/last.safetensors") and next(calls) == 3:
         os.truncate(path, path.stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -28,7 +28,7 @@ def run_out_of_memory_on_rank_1(self, *arguments):
 
 
 if sys.argv.pop(1) == "kill":
-    safetensors.torch.save_file = die_halfway_through_the_fifth_checkpoint
+    safetensors.torch.save_file = die_halfway_through_a_checkpoint
 else:
     Objective.forward = run_out_of_memory_on_rank_1
 main()

@@ -62,10 +62,10 @@ def test_evaluate(trained, corpus, tmp_path, pivot):
 
 
 def test_average_export_and_translate_a_file(trained, corpus, tmp_path):
-    pytest.importorskip("ctranslate2")
+    ctranslate2 = pytest.importorskip("ctranslate2")
     invoke("average", *(trained / "first" / "snapshots").iterdir(), "--out", tmp_path / "mean")
     invoke("export", tmp_path / "mean", "--out", tmp_path / "int8", "--quantization", "int8")
-    assert (tmp_path / "int8" / "model.bin").stat().st_size < (tmp_path / "mean" / "weights.safetensors").stat().st_size
+    assert ctranslate2.Translator(str(tmp_path / "int8")).compute_type.startswith("int8")
     assert len(invoke("translate", tmp_path / "mean", "--to", "fr", "--input", corpus / "test.en").splitlines()) == 12
 
 

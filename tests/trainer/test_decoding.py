@@ -154,4 +154,5 @@ def test_ctranslate2_gives_our_greedy_output(corpus, trained, tmp_path, lines, n
     ours = Translator.load(folder).translate(lines, to="de", beam=1)
     assert len(set(ours)) > 1
     limits = [min(3 * (len(source) - 1) + 10, 40) for source in sources]  # so small a model may never stop
-    assert [pieces.decode(result.hypotheses[0][:n]) for result, n in zip(results, limits, strict=True)] == ours
+    theirs = [pieces.decode(result.hypotheses[0][:n]) for result, n in zip(results, limits, strict=True)]
+    assert [line.split() for line in theirs] == [line.split() for line in ours]

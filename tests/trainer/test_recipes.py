@@ -34,6 +34,7 @@ ROOT = Path(__file__).parents[2]
         ("data.train.0.files=train.en", "needs {lang}"),
         ("data.train.5.files=x", "names no key"),
         ("version=2", "version 2"),
+        ("stages.second=3", "stages.second: .*valid dictionary"),
         ("seed", "is not key=value"),
     ],
 )

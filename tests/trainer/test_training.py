@@ -16,7 +16,7 @@ from tiny import MNMT, TWO_RANKS, log, make_recipe, run, state, train_arguments
 
 import mnmt
 from mnmt import MnmtError, storage
-from mnmt.training import checkpoint, loop
+from mnmt.training import checkpoint, loop, run_folder
 from mnmt.training.objective import Objective
 from oracle import assert_near
 
@@ -76,7 +76,7 @@ def test_a_full_disk_at_any_write_then_the_same_run(corpus, tmp_path, unbroken, 
 def test_killed_while_saving_then_the_same_command(corpus, tmp_path, unbroken):
     arguments = train_arguments(corpus, tmp_path / "run")
     assert run(sys.executable, FAULTY, "kill", *arguments).returncode == -signal.SIGKILL
-    assert checkpoint.read_progress(tmp_path / "run" / "second").update == 2
+    assert checkpoint.read_header(tmp_path / "run" / "second").progress.update == 2
     assert run(*MNMT, *arguments).returncode == 0
     assert_same_run(tmp_path / "run", unbroken)
 
@@ -97,7 +97,7 @@ def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
     result = run(*TWO_RANKS, FAULTY, "memory", *train_arguments(corpus, tmp_path / "run"))
     assert result.returncode != 0
     assert b"error: rank 1: out of memory with batch_tokens = 400" in result.stderr
-    assert checkpoint.read_progress(tmp_path / "run" / "first").update == 2
+    assert checkpoint.read_header(tmp_path / "run" / "first").progress.update == 2
 
 
 @pytest.mark.parametrize(("precision", "message"), [("fp32", "is nan at update 4"), ("fp16", "loss scale collapsed")])
@@ -112,7 +112,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(corpus, tmp_path, m
         patch.setattr(Objective, "forward", spoil)
         with pytest.raises(MnmtError, match=f"{message}.*lower learning_rate"):
             train(corpus, tmp_path, f"training.precision={precision}")
-    assert checkpoint.read_progress(tmp_path / "first").update == 2
+    assert checkpoint.read_header(tmp_path / "first").progress.update == 2
     assert state(tmp_path / "first").isfinite().all()
     train(corpus, tmp_path, "training.learning_rate=1e-3", allow_changes=True, stages=["first"])
     assert [line["update"] for line in log(tmp_path / "first")] == [1, 2, 3, 4, 5, 6]
@@ -158,7 +158,7 @@ def test_early_stopping_keeps_the_best(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_per_token", lambda totals: per_token(totals) | {"ce": next(losses)})
     settings = ["updates=99", "patience=2", "validate_every=1", "log_every=1000", "keep_snapshots=9"]
     train(corpus, tmp_path, *(f"training.{setting}" for setting in settings), stages=["first"])
-    progress = checkpoint.read_progress(tmp_path / "first")
+    progress = checkpoint.read_header(tmp_path / "first").progress
     assert (progress.update, progress.best_update) == (6, 4)
     best, fourth = (
         safetensors.torch.load_file(tmp_path / "first" / folder / "weights.safetensors")
@@ -172,6 +172,7 @@ def test_early_stopping_keeps_the_best(corpus, tmp_path, monkeypatch):
     [
         ("model.width=32", True, "model.width: 16 → 32"),
         ("data.vocab_size=400", True, "data.vocab_size: 500 → 400"),
+        ("stages.first.updates=7", False, "stages.first.updates: 6 → 7"),
         ("seed=2", True, "seed: 1 → 2"),
         ("stages.second.alpha=1", False, "stages.second.alpha: None → 1.0.*--allow-changes"),
     ],
@@ -198,13 +199,68 @@ def test_a_folder_with_other_files_or_another_writer_is_refused(corpus, tmp_path
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(MnmtError, match="not an empty folder"):
         train(corpus, tmp_path)
-    with mnmt.training.run._exclusively(unbroken / "first"), pytest.raises(MnmtError, match="another process"):
+    with run_folder.exclusively(unbroken / "first"), pytest.raises(MnmtError, match="another process"):
         train(corpus, unbroken)
 
 
 def test_a_stage_waits_for_the_one_it_starts_from(corpus, tmp_path):
     with pytest.raises(MnmtError, match="second starts from first, which has not finished"):
         train(corpus, tmp_path, stages=["second"])
+
+
+def test_a_refused_command_does_not_disown_the_run_that_is_going_on(corpus, tmp_path, monkeypatch):
+    def second_command(self, record):
+        for allow_changes, message in ((False, "holds another run"), (True, "another process")):
+            with pytest.raises(MnmtError, match=message):
+                train(corpus, tmp_path, "training.learning_rate=0.5", allow_changes=allow_changes)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.StageTrainer, "_train", second_command)
+        with pytest.raises(KeyboardInterrupt):
+            train(corpus, tmp_path)
+    train(corpus, tmp_path)
+    assert log(tmp_path / "first")[3]["learning_rate"] == 0.01
+
+
+def test_tidying_a_finished_run_loses_nothing(corpus, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(out / "first")
+    train(corpus, out)
+    assert_same_run(out, unbroken)
+
+    (out / "first" / "last.safetensors").unlink()
+    shutil.rmtree(out / "second")
+    before = (out / "first" / "weights.safetensors").stat().st_mtime_ns
+    train(tmp_path / "no text here", out, "decoding.beam=2")
+    assert (out / "first" / "weights.safetensors").stat().st_mtime_ns == before
+    assert torch.equal(state(out / "second"), state(unbroken / "second"))
+    assert run_folder.read_recipe(out).data.folder == corpus
+    assert storage.read_json(out / "first" / "model.json", "model")["decoding"]["beam"] == 2
+    assert (out / "second" / "weights.safetensors").stat().st_mode == (out / "run.json").stat().st_mode
+
+
+def test_the_best_is_scored_again_when_the_smoothing_changes(corpus, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    (out / "first" / "log.jsonl").write_bytes(b"\n\xff{\n")
+    train(corpus, out, "training.label_smoothing=0.6", "training.updates=12", allow_changes=True, stages=["first"])
+    before, after = (checkpoint.read_header(folder / "first").progress for folder in (unbroken, out))
+    assert after.best_loss > before.best_loss
+    assert after.best_update > before.best_update
+
+
+def test_ruined_weights_are_not_saved_and_a_shortened_stage_still_leaves_a_model(corpus, tmp_path):
+    rarely = ["training.validate_every=99", "training.save_every=1"]
+    with pytest.raises(MnmtError, match="validation loss is nan after update 1"):
+        train(corpus, tmp_path, *rarely, "training.learning_rate=1e30")
+    assert checkpoint.read_header(tmp_path / "first").progress.update == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop.StageTrainer, "_validate", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(corpus, tmp_path, *rarely, allow_changes=True)
+    train(corpus, tmp_path, *rarely, "training.updates=3", allow_changes=True, stages=["first"])
+    assert [line["update"] for line in log(tmp_path / "first", "valid")] == [6]
+    assert mnmt.Translator.load(tmp_path / "first").languages == ["de", "en", "fr"]
 
 
 def test_the_wrong_apex_is_named(corpus, tmp_path, monkeypatch):

@@ -1,0 +1,90 @@
+"""A run's output folder: whose it is, who may write to it, and which recipe it was last given."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from mnmt import storage
+from mnmt.data.corpus import find_bitexts
+from mnmt.errors import MnmtError
+from mnmt.model.folder import CARD
+from mnmt.settings import differences, validate
+from mnmt.terminal import console
+from mnmt.training import checkpoint
+from mnmt.training.recipe import Recipe, Stage
+
+FILE_NAME = "run.json"
+_HARMLESS = {"log_every", "save_every", "keep_snapshots"}  # these change no weight
+
+
+def claim(recipe: Recipe, out: Path) -> None:
+    """Makes `out` a run's folder, unless it is one already or holds something else."""
+    if not (out / FILE_NAME).exists():
+        storage.refuse_to_overwrite(out)
+        write_recipe(recipe, out)
+
+
+def read_recipe(out: Path) -> Recipe:
+    return validate(Recipe, storage.read_json(out / FILE_NAME, "run")["recipe"], out / FILE_NAME)
+
+
+def write_recipe(recipe: Recipe, out: Path) -> None:
+    """Resuming needs no text, so a data folder that has none does not replace the one that `evaluate` will need."""
+    folder = recipe.data.folder.expanduser().absolute()
+    if (out / "data").exists() and not find_bitexts(recipe.data.train, folder)[0].paths[0].exists():
+        console.print(f"warning: the text is not in {folder}; going on with the prepared data")
+        folder = read_recipe(out).data.folder
+    values = recipe.model_dump(mode="json")
+    values["data"]["folder"] = str(folder)
+    storage.write_json(out / FILE_NAME, "run", {"recipe": values})
+
+
+def check_same_run(recipe: Recipe, out: Path, allow_changes: bool) -> None:
+    if any(out.glob(f"*/{checkpoint.FILE_NAME}")) or any(out.glob(f"*/{CARD}")):
+        before, after = (
+            each.model_dump(mode="json", exclude={"stages": True, "decoding": True, "data": {"folder", "test"}})
+            for each in (read_recipe(out), recipe)
+        )
+        if changes := differences(before, after):
+            raise _another_run(out, changes, "")
+    for name, stage in recipe.stages.items():
+        check_same_stage(stage, out / name, allow_changes)
+
+
+def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
+    """A stage's settings are those in its checkpoint, which it has from before its first update."""
+    stored = checkpoint.read_header(folder)
+    if stored is None:
+        return
+    before, after = (each.model_dump(exclude=_HARMLESS) for each in (stored.stage, stage))
+    changes = differences(before, after, f"stages.{folder.name}")
+    if stored.stage.start_from != stage.start_from:
+        raise _another_run(folder.parent, changes, f", or remove {folder}")
+    if changes and not allow_changes:
+        raise _another_run(folder.parent, changes, ", or pass --allow-changes to go on with the new settings")
+
+
+def _another_run(out: Path, changes: list[str], alternative: str) -> MnmtError:
+    return MnmtError(
+        f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder{alternative}."
+    )
+
+
+@contextlib.contextmanager
+def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
+    """The system frees the lock when its process ends, however it ends."""
+    folder.mkdir(exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        if not wait:
+            raise MnmtError(f"another process is writing to {folder}") from None
+        console.print(f"waiting for another process that is preparing {folder}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
