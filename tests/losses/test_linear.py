@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_a_gpu_multiplies_in_half_precision_where_it_can_sum_in_float32(
     monkeypatch, capability, narrow_sums, wanted, used
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", narrow_sums)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", types.SimpleNamespace(allow_fp16_accumulation=narrow_sums))
     assert products.product_dtype(torch.device("cuda"), wanted) == used
 
 
