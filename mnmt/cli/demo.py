@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from mnmt import storage
@@ -81,4 +83,7 @@ def run_demo(out: Path, device: str) -> None:
     print("\nOn the toy corpus, whose scores say nothing about real text:")
     print_averages(dict(sorted(rows.items(), key=lambda row: not row[1][1])))
     print("German to French, which was never trained:", f"  {'':<20}{sentence}", *samples, sep="\n")
-    print(f"\nTry it: echo {shlex.quote(sentence)} | mnmt translate {shlex.quote(str(out / 'final'))} --to es")
+    program = sys.argv[0] if Path(sys.argv[0]).name == "mnmt" and not shutil.which("mnmt") else "mnmt"
+    print(
+        f"\nTry it: echo {shlex.quote(sentence)} | {shlex.quote(program)} translate {shlex.quote(str(out / 'final'))} --to es"
+    )
