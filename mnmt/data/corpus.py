@@ -111,9 +111,9 @@ def _read_aligned(first: Path, second: Path) -> Iterator[tuple[str, str]]:
 def _read_tsv(path: Path) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(read_lines(path), 1):
         columns = line.split("\t") if line.strip() else ["", ""]
-        if len(columns) != 2:
+        if len(columns) < 2 or any(map(str.strip, columns[2:])):  # spreadsheets leave empty columns at the end
             raise MnmtError(
                 f"{path}, line {number}, has {len(columns) - 1} tabs, and a pair needs exactly one. "
-                "If sentences hold tabs, use line-aligned files."
+                "Only LF ends a line. If sentences hold tabs, use line-aligned files."
             )
         yield columns[0], columns[1]

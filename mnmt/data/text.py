@@ -37,7 +37,7 @@ def digest(path: Path) -> str:
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        with _OPENERS.get(path.suffix, open)(path, "rb") as stream:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
             yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise MnmtError(f"could not read {path}: {getattr(error, 'strerror', None) or error}") from None

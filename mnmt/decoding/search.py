@@ -32,7 +32,7 @@ class Decoder:
         return F.linear(self.network.decoder_norm(x), self.network.embedding.weight)
 
     def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
-        """Goes on with these beams, of these sentences or of all. The same copy makes room for the next step."""
+        """Goes on with these beams, of these sentences or of all. The cache gets room for one more step."""
         for cache in self.caches:
             _, _, heads, _, size = cache.past.shape
             past = cache.past.new_empty((2, len(beams), heads, self.position + 1, size))

@@ -33,7 +33,7 @@ CLEAN = "".join(f"{line}\n" for line in LINES).encode()
         ("crlf", CLEAN.replace(b"\n", b"\r\n")),
         ("unended", CLEAN[:-1]),
         ("x.gz", gzip.compress(CLEAN[:14]) + gzip.compress(CLEAN[14:])),
-        ("x.bz2", bz2.compress(CLEAN)),
+        ("X.BZ2", bz2.compress(CLEAN)),
         ("x.xz", lzma.compress(CLEAN)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -75,7 +75,7 @@ def read_bitext(folder, *texts):
 
 def test_alignment(tmp_path):
     assert read_bitext(tmp_path, "a\nb\n\n\n", "c\td\ne") == [("a", "c\td"), ("b", "e")]
-    assert read_bitext(tmp_path, 'a\t"c\n\nb\t\n') == [("a", '"c'), ("", ""), ("b", "")]
+    assert read_bitext(tmp_path, 'a\t"c\t\t\n\nb\t\n') == [("a", '"c'), ("", ""), ("b", "")]
     with pytest.raises(MnmtError, match=r"x has 3 lines, but .*y has 2"):
         read_bitext(tmp_path, "a\n\nb\n", "c\nd\n")
     with pytest.raises(MnmtError, match="x, line 2, has 2 tabs"):
