@@ -1,4 +1,4 @@
-// The Python module. It takes addresses and strides, so it trusts its one caller, mnmt_kernels/cpu.py.
+// The Python module. It takes addresses and strides, so it trusts its callers in mnmt_kernels.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
@@ -6,15 +6,15 @@
 
 #include <tuple>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
-
+#include "buffer.h"
 #include "loss.h"
 
 namespace nb = nanobind;
 using namespace mnmt;
+
+namespace mnmt {
+void bind_mining(nb::module_& m);
+}
 
 namespace {
 
@@ -43,26 +43,22 @@ void init_problem(Problem* self, Isa isa, int threads, Dtype dtype, PyShape shap
                      work};
 }
 
-// Faults on fresh 4 KiB pages cost more than all the arithmetic. The kernel may refuse; that is only slower.
-void advise_huge_pages([[maybe_unused]] uintptr_t data, [[maybe_unused]] size_t bytes) {
-#ifdef __linux__
-  const uintptr_t page = sysconf(_SC_PAGESIZE), begin = (data + page - 1) / page * page;
-  if (begin < data + bytes)
-    madvise(reinterpret_cast<void*>(begin), (data + bytes - begin) / page * page, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 
 NB_MODULE(_native, m) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
-  nb::enum_<Isa>(m, "Isa").value("avx512", Isa::avx512).value("avx2", Isa::avx2).value("portable", Isa::portable);
+  nb::enum_<Isa>(m, "Isa")
+      .value("avx512_vnni", Isa::avx512_vnni)
+      .value("avx512", Isa::avx512)
+      .value("avx2", Isa::avx2)
+      .value("portable", Isa::portable);
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::float32)
       .value("float16", Dtype::float16)
       .value("bfloat16", Dtype::bfloat16);
   m.def("supported_isas", supported_isas);
   m.def("advise_huge_pages", advise_huge_pages);
+  bind_mining(m);
 
   nb::class_<Problem>(m, "Problem")
       .def("__init__", init_problem)

@@ -5,7 +5,7 @@
 
 namespace mnmt {
 
-enum class Isa { avx512, avx2, portable };
+enum class Isa { avx512_vnni, avx512, avx2, portable };
 
 // Fastest first. The compiler's checks include the operating system's support for the registers.
 inline std::vector<Isa> supported_isas() {
@@ -14,10 +14,12 @@ inline std::vector<Isa> supported_isas() {
   // Every CPU with AVX2 has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef MNMT_EMULATE_AVX512
-  const bool avx512 = true;
+  const bool avx512 = true, vnni = true;
 #else
-  const bool avx512 = __builtin_cpu_supports("avx512f");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  const bool vnni = __builtin_cpu_supports("avx512vnni");
 #endif
+  if (avx2 && avx512 && vnni) isas.push_back(Isa::avx512_vnni);
   if (avx2 && avx512) isas.push_back(Isa::avx512);
   if (avx2) isas.push_back(Isa::avx2);
 #endif

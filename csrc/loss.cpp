@@ -109,7 +109,7 @@ class Rows {
  private:
   BlockKernels<T> kernels(unsigned outputs) const {
 #ifdef __x86_64__
-    if (p_.isa == Isa::avx512) return avx512::block_kernels<T>(p_.work, outputs);
+    if (p_.isa == Isa::avx512 || p_.isa == Isa::avx512_vnni) return avx512::block_kernels<T>(p_.work, outputs);
     if (p_.isa == Isa::avx2) return avx2::block_kernels<T>(p_.work, outputs);
 #endif
     return portable::block_kernels<T>(p_.work, outputs);

@@ -1,9 +1,8 @@
 #ifdef __x86_64__
-#include <immintrin.h>
-
 #include "simd/prelude.h"
 
 MNMT_BEGIN_TARGET("avx2,fma,f16c")
+MNMT_INTERLEAVE
 namespace mnmt::avx2 {
 
 constexpr int kLanes = 8;

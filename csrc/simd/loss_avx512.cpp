@@ -1,17 +1,8 @@
 #ifdef __x86_64__
-#ifndef __clang__  // GCC 12 warns of its own header's deliberately undefined vectors
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
-
 #include "simd/prelude.h"
 
-#ifdef MNMT_EMULATE_AVX512
-MNMT_BEGIN_TARGET("avx2,fma,f16c")
-#else
-MNMT_BEGIN_TARGET("avx512f,avx2,fma,f16c")
-#endif
+MNMT_BEGIN_TARGET(MNMT_AVX512("avx512f"))
+MNMT_INTERLEAVE
 namespace mnmt::avx512 {
 
 constexpr int kLanes = 16;
