@@ -1,6 +1,6 @@
 """Fused kernels for multilingual machine translation, and a trainer around them.
 
-The public interface is the names below, `mnmt.losses` and `mnmt.integrations`. The rest may change.
+The public interface is the names below, `mnmt.losses`, `mnmt.mining` and `mnmt.integrations`. The rest may change.
 """
 
 import importlib

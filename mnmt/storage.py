@@ -4,18 +4,20 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
 from mnmt.errors import MnmtError
+from mnmt.terminal import console
 
 #: The version that this release writes of each format. docs/formats.md describes them.
-VERSIONS = {"recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1}
+VERSIONS = {"recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1, "search": 1}
 
 
 @contextlib.contextmanager
@@ -41,6 +43,35 @@ def replacing(path: Path) -> Iterator[Path]:
 def refuse_to_overwrite(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(not p.match(".*.partial") for p in folder.iterdir())):
         raise MnmtError(f"{folder} exists and is not an empty folder; choose another, or remove it")
+
+
+@contextlib.contextmanager
+def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
+    """The system frees the lock when its process ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        if not wait:
+            raise MnmtError(f"another process is writing to {folder}") from None
+        console.print(f"waiting for another process that is preparing {folder}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_output_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """Before long work: refuses a path that `replacing` could not take, or that would cost the user an input."""
+    if path.exists() and not path.is_file():
+        raise MnmtError(f"{path} is not a regular file; the output needs one, so that it can appear whole")
+    if path.exists() and any(each and each.exists() and path.samefile(each) for each in inputs):
+        raise MnmtError(f"{path} is also an input; choose another output file")
+    folder = next(each for each in path.resolve().parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise MnmtError(f"cannot write {path}: {folder} is not a folder that you may write to")
 
 
 def stamp(kind: str, content: Mapping[str, Any]) -> str:

@@ -30,9 +30,7 @@ class Neighbours {
  public:
   __device__ Neighbours(Key* best, int k) : best_(best), k_(k) { add(kNoKey); }
 
-  __device__ bool may_take(float upper, const int64_t* id) const {
-    return upper >= score_of(last_) && make_key(upper, *id) > last_;
-  }
+  __device__ bool may_take(float upper, int64_t index) const { return make_key(upper, index) > last_; }
 
   // Takes lane 0's key.
   __device__ void add(Key key) {
@@ -78,11 +76,11 @@ __global__ void __launch_bounds__(kLines * 32) select_lines(Tile tile, Side own,
       bool waiting = j < other.count;
       float value = staged[warp][at + lane];
       if (waiting && bounded) to_upper_bound(value, bound, other_bounds[j]);
-      while (const unsigned hits = __ballot_sync(kAllLanes, waiting && neighbours.may_take(value, other.ids + j))) {
+      while (const unsigned hits = __ballot_sync(kAllLanes, waiting && neighbours.may_take(value, other.first + j))) {
         const int hit = __ffs(hits) - 1;
         const float cosine = bounded ? half_warp_cosine(own.rows + line * dim, other.rows + (base + hit) * dim, dim)
                                      : __shfl_sync(kAllLanes, value, hit);
-        neighbours.add(make_key(cosine, other.ids[base + hit]));
+        neighbours.add(make_key(cosine, other.first + base + hit));
         waiting &= lane > hit;
       }
     }

@@ -12,11 +12,11 @@ T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-using PySide = std::tuple<uintptr_t, uintptr_t, uintptr_t, int64_t>;
+using PySide = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t>;
 
 inline Side side(const PySide& fields) {
-  const auto [rows, ids, best, count] = fields;
-  return {pointer<float>(rows), pointer<int64_t>(ids), pointer<Key>(best), count};
+  const auto [rows, best, first, count] = fields;
+  return {pointer<float>(rows), pointer<Key>(best), first, count};
 }
 
 }  // namespace mnmt

@@ -18,11 +18,10 @@ void each_row(int64_t count, int threads, const Body& body) {
   });
 }
 
-void normalize(Isa isa, int threads, uintptr_t rows, int64_t count, int64_t dim, uintptr_t unit, uintptr_t usable) {
+void normalize(Isa isa, int threads, uintptr_t rows, int64_t count, int64_t dim, uintptr_t unit) {
   const int64_t padded = (dim + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
   each_row(count, threads, [&](int64_t i) {
-    pointer<bool>(usable)[i] =
-        mining_loops(isa).normalize(pointer<float>(rows) + i * dim, dim, pointer<float>(unit) + i * padded);
+    mining_loops(isa).normalize(pointer<float>(rows) + i * dim, dim, pointer<float>(unit) + i * padded);
   });
 }
 

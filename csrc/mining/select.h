@@ -56,12 +56,11 @@ MNMT_SHARED void offer(Key* best, int k, Key key) {
   best[place] = key;
 }
 
-// One side of a block: unit rows, each one's index in its whole corpus, and its best neighbours so far.
+// One side of a block: unit rows, where they begin in their corpus, and their best neighbours so far.
 struct Side {
-  const float* rows;   // [count, dim]
-  const int64_t* ids;  // [count]
-  Key* best;           // [count, k]
-  int64_t count;
+  const float* rows;  // [count, dim]
+  Key* best;          // [count, k]
+  int64_t first, count;
 };
 
 // What is known of a row that was centred and rounded. With x = μ + a, y = ν + b and â, b̂ the rounded a and b,

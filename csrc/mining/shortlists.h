@@ -32,7 +32,7 @@ class Shortlists {
 
   void add_cosine(int64_t row, float cosine, int32_t index) {
     Key* const best = own_.best + row * k_;
-    offer(best, k_, make_key(cosine, other_.ids[index]));
+    offer(best, k_, make_key(cosine, other_.first + index));
     floors_[row] = score_of(best[k_ - 1]);
   }
 

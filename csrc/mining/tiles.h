@@ -37,8 +37,8 @@ struct Hits {
 struct MiningLoops {
   int lanes, tile_columns;
   ByteFormat bytes;
-  // Gives false, and zeros, for a row that is zero or not finite. `unit` is padded to kRowAlignment.
-  bool (*normalize)(const float* row, int64_t dim, float* unit);
+  // `row` is finite and not zero. `unit` is padded to kRowAlignment.
+  void (*normalize)(const float* row, int64_t dim, float* unit);
   // Of `row` with each of the chosen `others`.
   void (*cosines)(const float* row, const float* others, int64_t dim, const int32_t* chosen, int count, float* out);
   // Fills `centred` and `bytes`, and all of the bound but its offset.

@@ -19,18 +19,16 @@ inline float largest(Vec v) {
 }
 
 // In double precision, where no float's square overflows or is rounded.
-static bool normalize(const float* __restrict row, int64_t dim, float* __restrict unit) {
+static void normalize(const float* __restrict row, int64_t dim, float* __restrict unit) {
   double squares[kChains] = {}, total = 0;
   int64_t d = 0;
   for (; d + kChains <= dim; d += kChains)
     for (int c = 0; c < kChains; ++c) squares[c] += double{row[d + c]} * row[d + c];
   for (; d < dim; ++d) total += double{row[d]} * row[d];
   for (double square : squares) total += square;
-  const bool usable = total > 0 && total < __builtin_inf();
   const double factor = 1 / __builtin_sqrt(total);
-  for (d = 0; usable && d < dim; ++d) unit[d] = row[d] * factor;
-  for (; d < dim || d % kRowAlignment; ++d) unit[d] = 0;
-  return usable;
+  for (d = 0; d < dim; ++d) unit[d] = row[d] * factor;
+  for (; d % kRowAlignment; ++d) unit[d] = 0;
 }
 
 // Several at once, while the next ones are fetched: the chosen rows lie anywhere in memory.

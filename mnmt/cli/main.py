@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from mnmt.cli import mining
+from mnmt.cli.options import Device, Precision
 from mnmt.errors import MnmtError
 from mnmt.terminal import console, progress_bar
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from mnmt.training.recipe import Recipe
 
 app = typer.Typer(
-    help="Multilingual translation with CrossConST.",
+    help="Multilingual translation with CrossConST, and bitext mining.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,8 +31,6 @@ RunFolder = Annotated[Path, Option("--out", help="The run's folder. The same com
 NewFolder = Annotated[Path, Option("--out", help="A new or empty folder.")]
 Data = Annotated[Path | None, Option(help="The folder with the text, in place of the recipe's data.folder.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as stages.final.alpha=0.5.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, Option(help="fp32, bf16, fp16, or auto for what is fast on the device.")]
 Pivot = Annotated[str | None, Option(help="Go through this language.")]
 Beam = Annotated[int | None, Option(help="1 is greedy.  [default: the recipe's]")]
 LengthPenalty = Annotated[float | None, Option(help="[default: the recipe's]")]
@@ -165,6 +165,10 @@ def demo(out: RunFolder, device: Device = "auto") -> None:
     from mnmt.cli.demo import run_demo
 
     run_demo(out, device)
+
+
+for _command in (mining.mine, mining.embed, mining.similarity):
+    app.command()(_command)
 
 
 def main() -> None:

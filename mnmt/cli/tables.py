@@ -1,10 +1,13 @@
 """Scores as tables, on standard output."""
 
+from collections.abc import Mapping
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from mnmt.evaluation.scores import METRICS, Scores
+from mnmt.mining._gold import Quality
 
 TITLES = {"bleu": "BLEU", "chrf": "chrF", "wrong_language": "Wrong language, %"}
 
@@ -35,6 +38,26 @@ def print_averages(rows: dict[str, tuple[Scores, bool]]) -> None:
     table = _table("Average", *TITLES.values())
     for name, (scores, supervised) in rows.items():
         table.add_row(name, *(_figure(scores.average(metric, supervised=supervised)) for metric in METRICS))
+    _console(80).print(table)
+
+
+def print_accuracies(title: str, accuracies: Mapping[tuple[str, str], float]) -> None:
+    languages = sorted({source for source, _ in accuracies})
+    table = _table("from \\ to", *languages)
+    for source in languages:
+        table.add_row(source, *(_figure(accuracies.get((source, target))) for target in languages))
+    console = _console(12 + (len(languages) + 1) * (3 + max(6, *map(len, languages))))
+    console.print(title, soft_wrap=True)
+    console.print(table)
+
+
+def print_quality(used: Quality, best: Quality) -> None:
+    table = _table("", "Threshold", "Pairs", "Precision", "Recall", "F1")
+    for name, each in (("as written", used), ("best F1", best)):
+        threshold = "none" if each.threshold is None else f"{each.threshold:.9g}"
+        table.add_row(
+            name, threshold, str(each.pairs), *(f"{100 * x:.2f}" for x in (each.precision, each.recall, each.f1))
+        )
     _console(80).print(table)
 
 

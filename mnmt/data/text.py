@@ -1,15 +1,18 @@
 """Lines of UTF-8 text. Only LF ends a line, so a stray CR or U+2028 cannot shift an alignment."""
 
 import bz2
+import codecs
 import contextlib
 import gzip
 import hashlib
+import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mnmt import storage
 from mnmt.errors import MnmtError
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -20,9 +23,30 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from block
 
 
+def read_encoded_lines(path: Path, encoding: str) -> Iterator[str]:
+    try:
+        if codecs.lookup(encoding).name == "utf-8":
+            yield from read_lines(path)
+            return
+        with _open(path) as stream, io.TextIOWrapper(stream, encoding, newline="\n") as text:
+            yield from (line.removesuffix("\n").removesuffix("\r") for line in text)
+    except (LookupError, UnicodeError) as error:
+        raise MnmtError(f"could not read {path} as {encoding}: {error}") from None
+
+
 def read_file_blocks(path: Path) -> Iterator[list[str]]:
     with _open(path) as stream:
         yield from read_blocks(stream, path)
+
+
+def write_lines(path: Path, lines: Iterable[str], encoding: str) -> int:
+    """Whole or not at all, and compressed if the name says so. Gives the number of lines."""
+    count, opener = 0, _OPENERS.get(path.suffix.lower(), open)
+    with storage.replacing(path) as partial, opener(partial, "wt", encoding=encoding, newline="\n") as file:
+        for line in lines:
+            file.write(f"{line}\n")
+            count += 1
+    return count
 
 
 def digest(path: Path) -> str:

@@ -25,7 +25,7 @@ from mnmt.training.journal import Record, open_journal
 from mnmt.training.objective import Batch, Objective, make_batch
 from mnmt.training.optimizer import Optimizer, diverged, learning_rate
 from mnmt.training.recipe import Recipe
-from mnmt.training.world import World
+from mnmt.world import World
 
 
 class StageTrainer:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
+from mnmt import storage, world
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Card, Model
 from mnmt.terminal import console
-from mnmt.training import checkpoint, run_folder, world
+from mnmt.training import checkpoint, run_folder
 from mnmt.training.loop import StageTrainer
 from mnmt.training.recipe import Recipe
 
@@ -21,7 +22,7 @@ def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool 
     """Learns the vocabulary and encodes the text into `out`/data. `train` does this itself if it is not done."""
     out = Path(out)
     run_folder.claim(recipe, out)
-    with run_folder.exclusively(out, wait=True):
+    with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
         prepare_data(recipe.data, out / "data")
         run_folder.write_recipe(recipe, out)
@@ -57,7 +58,7 @@ def _train_stage(recipe: Recipe, folder: Path, processes: world.World, allow_cha
     with contextlib.ExitStack() as stack:
         with processes.together():
             if processes.leads:
-                stack.enter_context(run_folder.exclusively(folder))
+                stack.enter_context(storage.exclusively(folder))
                 run_folder.check_same_stage(stage, folder, allow_changes)  # another process may have begun it since
         with processes.together():
             data = PreparedData(folder.parent / "data")

@@ -1,10 +1,6 @@
-"""A run's output folder: whose it is, who may write to it, and which recipe it was last given."""
+"""A run's output folder: whose it is, and which recipe it was last given."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from mnmt import storage
 from mnmt.data.corpus import find_bitexts
@@ -70,21 +66,3 @@ def _another_run(out: Path, changes: list[str], alternative: str) -> MnmtError:
     return MnmtError(
         f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder{alternative}."
     )
-
-
-@contextlib.contextmanager
-def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
-    """The system frees the lock when its process ends, however it ends."""
-    folder.mkdir(exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=2)
-    except filelock.Timeout:
-        if not wait:
-            raise MnmtError(f"another process is writing to {folder}") from None
-        console.print(f"waiting for another process that is preparing {folder}")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,8 +1,8 @@
 import pytest
-from tiny import make_recipe
 
 import mnmt
 from mnmt.data.toy import write_toy_corpus
+from tiny import make_recipe
 
 
 @pytest.fixture(scope="session")

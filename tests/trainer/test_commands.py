@@ -5,13 +5,13 @@ import subprocess
 
 import pytest
 import sacrebleu
-from tiny import MNMT, run
 from typer.testing import CliRunner
 
 from mnmt import Translator
 from mnmt.cli.main import app
 from mnmt.data.text import read_lines
 from mnmt.evaluation.metrics import LanguageJudge, Scorer
+from tiny import MNMT, run
 
 
 def invoke(*arguments):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import make_recipe
 
 import mnmt
 from mnmt import MnmtError
@@ -20,6 +19,7 @@ from mnmt.data.corpus import Bitext
 from mnmt.data.prepared import PreparedData, Stream
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import UNK, Vocabulary
+from tiny import make_recipe
 
 LINES = ["Ein Hund läuft.", "", "a\rb\u2028c\x85d\te"]
 CLEAN = "".join(f"{line}\n" for line in LINES).encode()

@@ -6,7 +6,6 @@ import math
 import pytest
 import sentencepiece
 import torch
-from tiny import make_recipe
 
 import mnmt
 from mnmt import MnmtError, Translator
@@ -17,6 +16,7 @@ from mnmt.model.export import export
 from mnmt.model.folder import Model, average
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import ModelSettings, Transformer
+from tiny import make_recipe
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SOURCES, BANNED = [[3, 4, 5, EOS], [4, EOS], [5, 5, 3, 4, 3, EOS]], [0, 1]

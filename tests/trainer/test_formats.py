@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tiny import log
 
 import mnmt
 from mnmt import MnmtError, Translator, storage
+from tiny import log
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-from tiny import RECIPE, log, make_recipe
 
 import mnmt
 from mnmt import MnmtError
@@ -14,6 +13,7 @@ from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
 from mnmt.training.optimizer import learning_rate
 from mnmt.training.recipe import Stage
+from tiny import RECIPE, log, make_recipe
 
 ROOT = Path(__file__).parents[2]
 

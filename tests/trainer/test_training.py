@@ -12,13 +12,13 @@ import pytest
 import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import MNMT, TWO_RANKS, log, make_recipe, run, state, train_arguments
 
 import mnmt
 from mnmt import MnmtError, storage
 from mnmt.training import checkpoint, loop, run_folder
 from mnmt.training.objective import Objective
 from oracle import assert_near
+from tiny import MNMT, TWO_RANKS, log, make_recipe, run, state, train_arguments
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
@@ -199,7 +199,7 @@ def test_a_folder_with_other_files_or_another_writer_is_refused(corpus, tmp_path
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(MnmtError, match="not an empty folder"):
         train(corpus, tmp_path)
-    with run_folder.exclusively(unbroken / "first"), pytest.raises(MnmtError, match="another process"):
+    with storage.exclusively(unbroken / "first"), pytest.raises(MnmtError, match="another process"):
         train(corpus, unbroken)
 
 

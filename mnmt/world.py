@@ -1,4 +1,4 @@
-"""The processes that train together under `torchrun`, or the one that trains alone."""
+"""The processes that work together under `torchrun`, or the one that works alone."""
 
 import contextlib
 import dataclasses
@@ -35,6 +35,14 @@ class World:
             dist.all_reduce(values, group=self.host_group)
         return values.tolist()
 
+    def gather(self, values: Tensor) -> list[Tensor]:
+        """Every process's CPU tensor, each of the same shape."""
+        if self.size == 1:
+            return [values]
+        parts = [torch.empty_like(values) for _ in range(self.size)]
+        dist.all_gather(parts, values, group=self.host_group)
+        return parts
+
     def data_parallel(self, module: nn.Module) -> DistributedDataParallel | None:
         if self.size == 1:
             return None
@@ -60,10 +68,10 @@ class World:
 
 @contextlib.contextmanager
 def join(device_name: str) -> Iterator[World]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))) == 1:
         yield World(choose_device(device_name))
         return
-    if device_name == "cuda" or (device_name == "auto" and torch.cuda.is_available()):
+    if device_name in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
         device_name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = choose_device(device_name)
     if device.type == "cuda":
@@ -72,9 +80,10 @@ def join(device_name: str) -> Iterator[World]:
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        # The others wait here while the first prepares a large corpus. A process that dies ends the wait at once.
-        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=1))
+        # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
+        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30))
         yield World(device, dist.get_rank(), dist.get_world_size(), group)
+        dist.destroy_process_group(group)
     except BaseException:
         ours = False  # with peers still inside a collective, tearing down could block the exit that frees them
         raise

@@ -1,0 +1,55 @@
+"""Chooses the kernels that mine on a device."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mnmt_kernels import _native
+from mnmt_kernels.mining import cpu, reference
+from mnmt_kernels.mining.keys import Side
+
+
+class Backend(Protocol):
+    """All tensors are contiguous and on one device. Rows, cosines and means are float32."""
+
+    def bytes_per_row(self, dim: int, k: int) -> int:
+        """The memory that a search takes for each row of either side, beside its scratch."""
+
+    def normalize(self, rows: Tensor, unit: Tensor) -> None:
+        """Fills `unit` [n, padded_dim] from `rows`, each of which is finite and not zero."""
+
+    def search(self, x: Side, y: Side, scratch: int) -> Iterator[float]:
+        """Offers every pair to both its rows, using up to `scratch` more bytes. Yields the share that is done."""
+
+    def cosines(self, x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
+        """Of each row of x with its `chosen` [n, width] rows of y."""
+
+    def proposals(self, margin: str, best: Tensor, means: Tensor, other_means: Tensor) -> Tensor:
+        """For each row, the key of its best margin among its `best` neighbours, or NO_KEY."""
+
+
+def padded_dim(dim: int) -> int:
+    return -(-dim // _native.ROW_ALIGNMENT) * _native.ROW_ALIGNMENT
+
+
+@functools.cache
+def choose(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        return cpu
+    if device.type != "cuda" or torch.version.hip:
+        return reference
+    try:
+        return importlib.import_module("mnmt_kernels.mining.cuda")
+    except ImportError as error:
+        warnings.warn(
+            f"mnmt is mining with slow plain torch on {device}, because its CUDA extension did not load ({error}). "
+            "Install mnmt again with nvcc on the PATH, or CUDA_HOME set.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return reference

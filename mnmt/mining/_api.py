@@ -1,0 +1,138 @@
+"""The public functions. They check their arguments, and turn indices of usable rows back into the caller's."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from typing_extensions import Unpack
+
+from mnmt.errors import MnmtError
+from mnmt.mining import _margins
+from mnmt.mining._options import Options, SearchOptions, check_choice
+from mnmt.mining._rows import Matrix, Rows
+from mnmt.mining._search import search
+from mnmt_kernels.mining.keys import MARGINS, indices_of, scores_of
+
+Indices = Tensor | NDArray[Any] | Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pairs:
+    """Row `src[i]` of x and row `tgt[i]` of y have the margin `score[i]`. Best first, and on the CPU."""
+
+    src: Tensor
+    tgt: Tensor
+    score: Tensor
+
+    def __len__(self) -> int:
+        return len(self.score)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Neighbours:
+    """Each row's nearest on the other side, as [rows, k], nearest first. Where there is none: −1 and −inf."""
+
+    index: Tensor
+    cosine: Tensor
+
+
+def mine(
+    x: Matrix | Rows,
+    y: Matrix | Rows,
+    k: int = 4,
+    margin: str = "ratio",
+    retrieval: str = "max",
+    threshold: float | None = None,
+    **options: Unpack[SearchOptions],
+) -> Pairs:
+    """The rows of x and y that are likely to be translations of each other.
+
+    Args:
+        x, y: [rows, dim] embeddings: tensors, arrays or memory-mapped files. They need not be normalised.
+        k: the neighbours over which a row's mean cosine is taken, and among which it proposes the best margin.
+        margin: "ratio" c/m, "distance" c − m or "absolute" c, for the cosine c and the two rows' average mean m.
+        retrieval: "fwd" keeps x's proposals, "bwd" y's, "intersect" the mutual ones, and "max" takes both sides'
+            by score, one-to-one.
+        threshold: keep only the scores above this.
+    """
+    check_choice("margin", margin, MARGINS)
+    check_choice("retrieval", retrieval, _margins.RETRIEVALS)
+    check_threshold(threshold)
+    found = search(Rows.of(x, "x"), Rows.of(y, "y"), k, Options(**options))
+    src, tgt, score = _margins.retrieve(found.job, margin, retrieval)
+    return above(Pairs(found.usable[0][src], found.usable[1][tgt], score), threshold)
+
+
+def score_pairs(
+    x: Matrix | Rows,
+    y: Matrix | Rows,
+    k: int = 4,
+    margin: str = "ratio",
+    *,
+    src: Indices | None = None,
+    tgt: Indices | None = None,
+    **options: Unpack[SearchOptions],
+) -> Tensor:
+    """The margin of each row of x with the same row of y, or of row `src[i]` with row `tgt[i]`.
+
+    Neighbours are sought in all of the other side. A pair with a row that is zero or not finite scores NaN.
+    """
+    check_choice("margin", margin, MARGINS)
+    x, y = Rows.of(x, "x"), Rows.of(y, "y")
+    given = _check_indices("src", src, len(x)), _check_indices("tgt", tgt, len(y))
+    if len(given[0]) != len(given[1]):
+        raise MnmtError(f"cannot pair {len(given[0])} rows of x with {len(given[1])} rows of y")
+    found = search(x, y, k, Options(**options))
+    real = torch.isin(given[0], found.usable[0]) & torch.isin(given[1], found.usable[1])
+    places = (torch.searchsorted(usable, each[real]) for usable, each in zip(found.usable, given, strict=True))
+    scores = torch.full((len(real),), torch.nan, dtype=torch.float32)
+    scores[real] = _margins.score(found.job, margin, *places)
+    return scores
+
+
+def two_way_top_k(
+    x: Matrix | Rows, y: Matrix | Rows, k: int = 4, **options: Unpack[SearchOptions]
+) -> tuple[Neighbours, Neighbours]:
+    """x's nearest in y, and y's nearest in x, by cosine. In each, k is at most the other side's usable rows."""
+    x, y = Rows.of(x, "x"), Rows.of(y, "y")
+    found = search(x, y, k, Options(**options))
+
+    def neighbours(which: int, rows: int) -> Neighbours:
+        own, other = found.usable[which], found.usable[1 - which]
+        keys = found.job.best[which][:, : len(other)]
+        shape = rows, keys.shape[1]
+        result = Neighbours(torch.full(shape, -1), torch.full(shape, -torch.inf, dtype=torch.float32))
+        result.index[own], result.cosine[own] = (
+            torch.cat([other, torch.tensor([-1])])[indices_of(keys)],
+            scores_of(keys),
+        )
+        return result
+
+    return neighbours(0, len(x)), neighbours(1, len(y))
+
+
+def above(pairs: Pairs, threshold: float | None) -> Pairs:
+    count = len(pairs) if threshold is None else int((pairs.score.double() > float(threshold)).sum())
+    return Pairs(pairs.src[:count], pairs.tgt[:count], pairs.score[:count])
+
+
+def check_threshold(threshold: object) -> None:
+    if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
+        raise MnmtError(f"threshold must be a number, got {threshold!r}")
+
+
+def _check_indices(name: str, given: Indices | None, rows: int) -> Tensor:
+    if given is None:
+        return torch.arange(rows)
+    indices = torch.as_tensor(given, device="cpu")
+    if indices.ndim != 1 or (len(indices) and (indices.is_floating_point() or indices.dtype == torch.bool)):
+        raise MnmtError(f"{name} must be a list of row numbers, got {list(indices.shape)} {indices.dtype}")
+    indices = indices.long()
+    if len(wrong := indices[(indices < 0) | (indices >= rows)]):
+        raise MnmtError(f"{name} holds {int(wrong[0])}, and that side has {rows} rows")
+    return indices
