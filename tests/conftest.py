@@ -46,11 +46,11 @@ def backend(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the instruction sets that this CPU lacks; the header says which ran."""
-    absent = {f"cpu-{isa}" for isa in ("avx512", "avx2") if isa not in cpu.ISAS}
-    items[:] = [
-        item for item in items if not (hasattr(item, "callspec") and item.callspec.params.get("backend") in absent)
-    ]
+    """Leaves out the instruction sets that this CPU lacks, and a GPU if there is none; the header says what ran."""
+    absent = {f"cpu-{isa}" for isa in ("avx512_vnni", "avx512", "avx2") if isa not in cpu.ISAS}
+    absent |= set() if torch.cuda.is_available() else {"gpu"}
+    chosen = (item.callspec.params if hasattr(item, "callspec") else {} for item in items)
+    items[:] = [item for item, p in zip(items, chosen, strict=True) if not {p.get("backend"), p.get("miner")} & absent]
 
 
 def pytest_report_header():
@@ -78,6 +78,13 @@ def _interpreter_rounds_like_a_gpu():
 
     with mock.patch.object(interpreter, "_convert_float", convert_through_torch):
         yield
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(autouse=True)

@@ -84,6 +84,5 @@ def run_demo(out: Path, device: str) -> None:
     print_averages(dict(sorted(rows.items(), key=lambda row: not row[1][1])))
     print("German to French, which was never trained:", f"  {'':<20}{sentence}", *samples, sep="\n")
     program = sys.argv[0] if Path(sys.argv[0]).name == "mnmt" and not shutil.which("mnmt") else "mnmt"
-    print(
-        f"\nTry it: echo {shlex.quote(sentence)} | {shlex.quote(program)} translate {shlex.quote(str(out / 'final'))} --to es"
-    )
+    command = shlex.join([program, "translate", str(out / "final"), "--to", "es"])
+    print(f"\nTry it: echo {shlex.quote(sentence)} | {command}")

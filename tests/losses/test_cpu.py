@@ -9,13 +9,6 @@ from oracle import ALL_TERMS, DTYPES, make_batch, run
 every_isa = pytest.mark.parametrize("backend", ["cpu-avx512", "cpu-avx2", "cpu-portable"], indirect=True)
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @every_isa
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 250_027), (20, 20_001), (300, 515)], ids=str)
