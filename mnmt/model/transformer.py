@@ -61,6 +61,9 @@ class Block(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     """[B, heads, L, d] each → [B, L, width]."""
+    if query.is_cpu and query.requires_grad and query.itemsize < 4:
+        with torch.autocast("cpu", enabled=False):  # on sentences, torch's half-precision backward is 7 times slower
+            return _attend(query.float(), key.float(), value.float(), mask, causal).to(query.dtype)
     mask = None if mask is None else mask[:, None, None, :]
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
 
