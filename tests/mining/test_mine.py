@@ -1,11 +1,11 @@
 """Margins, retrieval, and what becomes of odd input."""
 
+import margins
 import numpy as np
 import pytest
 import torch
-
-import margins
 from margins import as_dict, embeddings
+
 from mnmt import MnmtError
 from mnmt.mining import Approximate, mine, open_embeddings, score_pairs, two_way_top_k
 
