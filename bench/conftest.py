@@ -10,6 +10,12 @@ from measure import DEVICE, Race
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=25 if DEVICE == "cuda" else 5, help="timed turns of each contender")
     parser.addoption("--tiny", action="store_true", help="shrink every size, to check that the benchmarks run")
+    parser.addoption("--embeddings", action="append", default=[], metavar="X.npy,Y.npy", help="real ones, to mine")
+
+
+def pytest_generate_tests(metafunc):
+    if "embeddings" in metafunc.fixturenames:
+        metafunc.parametrize("embeddings", metafunc.config.getoption("--embeddings"))
 
 
 def pytest_benchmark_update_machine_info(machine_info):
@@ -22,6 +28,7 @@ def pytest_benchmark_update_machine_info(machine_info):
         chip, packages = machine_info["cpu"], ["torch"]
         model = f" (family {chip['family']}, model {chip['model']})" if "family" in chip and "model" in chip else ""
         hardware = f"{chip.get('brand_raw', chip['arch'])}{model}, {torch.get_num_threads()} threads, {isa_name()} path"
+    packages += ["faiss-cpu", "faiss-gpu", "transformers"]
     machine_info["hardware"] = hardware
     machine_info["versions"] = {name: installed[name] for name in packages if name in installed}
 

@@ -21,6 +21,7 @@ OURS = "mnmt"
 class Contender:
     run: Callable[[], object]
     prepare: Callable[[], object] = lambda: None  # before each run, not timed
+    parts: int = 1  # it does one of this many equal parts of the job, and its time is multiplied
 
 
 def seconds(contender: Contender) -> float:
@@ -81,11 +82,26 @@ class Race:
                     times[name].append(seconds(contenders[name]))
 
         self.benchmark.pedantic(lambda: times[OURS].append(seconds(contenders[OURS])), setup=peers, rounds=self.rounds)
-        medians = {name: statistics.median(values) for name, values in times.items()}
+        medians = {name: statistics.median(values) * contenders[name].parts for name, values in times.items()}
         spread = (max(times[OURS]) - min(times[OURS])) / medians[OURS]
         self.benchmark.extra_info.update(table=table, case=case, seconds=medians, peaks=peaks, spread=spread, **facts)
 
+    def once(self, table: str, case: str, contenders: dict[str, Contender], **facts: object) -> None:
+        """One run of each, for its time and its memory, in a case that is too long to repeat."""
+        times: dict[str, float] = {}
+
+        def peak(name: str) -> int | None:
+            start = time.perf_counter()
+            found = peak_bytes(contenders[name])
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            times[name] = time.perf_counter() - start
+            return found
+
+        peaks = self.benchmark.pedantic(lambda: {name: peak(name) for name in contenders}, rounds=1)
+        self.benchmark.extra_info.update(table=table, case=case, seconds=times, peaks=peaks, **facts)
+
     def memory_only(self, table: str, case: str, ours: Contender, **facts: object) -> None:
-        """One run, for a case that is too long to repeat."""
+        """One run, whose time is not reported."""
         peak = self.benchmark.pedantic(peak_bytes, args=(ours,), rounds=1)
         self.benchmark.extra_info.update(table=table, case=case, peaks={OURS: peak}, **facts)

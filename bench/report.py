@@ -37,21 +37,25 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
     for title, results in tables.items():
         lines += ["", f"## {title}"]
         if title in timed:
-            lines += ["", f"Median of {timed[title][0]['rounds']} interleaved rounds, in ms:", ""]
+            rounds = timed[title][0]["rounds"]
+            lines += ["", f"{f'Median of {rounds} interleaved rounds' if rounds > 1 else 'One run'}, in ms:", ""]
             lines += _table([_times(result) for result in timed[title]])
-        lines += ["", "Peak memory above the inputs, gradients included, in MiB:", ""]
+        lines += ["", "Peak memory above the inputs, results included, in MiB:", ""]
         lines += _table([_peaks(result) for result in results])
     page.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _times(result: Result) -> dict[str, str]:
     ours = result["seconds"][OURS]
-    row = {"Case": result["case"], OURS: _ms(ours), "Spread": f"{result['spread']:.0%}"}
+    row = {"Case": result["case"], OURS: _ms(ours)}
+    if "spread" in result:
+        row["Spread"] = f"{result['spread']:.0%}"
     if "tokens" in result:
         row["Target tokens a second"] = f"{result['tokens'] / ours:,.0f}"
     if "bytes_moved" in result:
         row["GB/s"] = f"{result['bytes_moved'] / ours / 1e9:.0f}"
-    return row | {name: f"{_ms(t)} ({t / ours:.2f}×)" for name, t in result["seconds"].items() if name != OURS}
+    row |= {name: f"{_ms(t)} ({t / ours:.2f}×)" for name, t in result["seconds"].items() if name != OURS}
+    return row | result.get("notes", {})
 
 
 def _ms(seconds: float) -> str:

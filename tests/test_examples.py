@@ -51,7 +51,12 @@ def test_check_and_time():
 
 @pytest.mark.parametrize(
     ("suite", "case"),
-    [("logits", "8000-torch.float32"), ("trainer", "Multi30k"), ("linear", "(4096 and float32) or ten_times")],
+    [
+        ("logits", "8000-torch.float32"),
+        ("trainer", "Multi30k"),
+        ("linear", "(4096 and float32) or ten_times"),
+        ("mining", "not 400000"),
+    ],
 )
 def test_benchmarks_write_a_table_and_a_plot(tmp_path, monkeypatch, suite, case):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer would take most of the time

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kLines * 32) select_lines(Tile tile, Side own,
 }
 
 // A thread computes 4 × 4 cosines, and a block 64 × 64.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     float_products(const float4* __restrict__ x, int64_t row_quads, const float4* __restrict__ y, int64_t column_quads,
                    int dim, float4* __restrict__ out) {
   const int64_t across = (column_quads + 15) / 16;

@@ -16,7 +16,7 @@ struct Candidate {
   int32_t index;  // in the other side
 };
 
-inline int shortlist_capacity(int k) { return 96 + 8 * k; }
+inline int shortlist_capacity(int k) { return 40 + 8 * k; }
 
 class Shortlists {
  public:

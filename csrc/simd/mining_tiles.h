@@ -45,11 +45,13 @@ static bool float_tile(const Tile& tile, Hits& hits) {
 }
 
 #ifdef MNMT_BYTE_TILES
-static bool byte_tile(const Tile& tile, Hits& hits) {
+static bool byte_tile(const Tile& __restrict tile, Hits& __restrict hits) {
   const uint32_t *rows = tile.rows, *columns = tile.columns;
   const int64_t stretch = kBytes.narrow ? kRowAlignment : tile.dim;
-  MNMT_EACH_VECTOR put(values_at(hits, r, v), Vec{});  // they hold integers until the sums are complete
-  for (int64_t left = tile.dim; left > 0; left -= stretch) {
+  Ints totals[kTileRows][kTileVectors];
+  MNMT_EACH_VECTOR totals[r][v] = Ints{};
+  int64_t left = tile.dim;
+  do {
     ByteSums sums[kTileRows][kTileVectors];
     MNMT_EACH_VECTOR sums[r][v] = load_unaligned<ByteSums>(columns + v * kLanes);
     columns += kTileColumns;
@@ -59,11 +61,11 @@ static bool byte_tile(const Tile& tile, Hits& hits) {
       rows += kTileRows, columns += kTileColumns;
     }
     while (rows != end);
-    MNMT_EACH_VECTOR put(values_at(hits, r, v), Vec(Ints(at(values_at(hits, r, v))) + widen_sums(sums[r][v])));
-  }
+    MNMT_EACH_VECTOR totals[r][v] += widen_sums(sums[r][v]);
+  } while (left -= stretch);
   MNMT_EACH_VECTOR {
     const float* const b = tile.column_bounds + v * 4 * kLanes;
-    Vec value = __builtin_convertvector(Ints(at(values_at(hits, r, v))), Vec);
+    Vec value = __builtin_convertvector(totals[r][v], Vec);
     to_upper_bound(value, tile.row_bounds[r],
                    Bound<Vec>{at(b), at(b + kLanes), at(b + 2 * kLanes), at(b + 3 * kLanes)});
     put(values_at(hits, r, v), value);

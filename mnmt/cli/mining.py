@@ -45,7 +45,7 @@ def mine(
     output_ids: Annotated[bool, Option("--output-ids", help="Write IDs in place of sentences. Implies --ids.")] = False,
     gold: Annotated[Path | None, Option(help="Pairs of IDs to score the result against. Implies --ids.")] = None,
     approximate: Annotated[bool, Option("--approximate", help="Let a faiss index propose the neighbours.")] = False,
-    probes: Annotated[int | None, Option(help="Clusters that --approximate searches.  [default: 32]")] = None,
+    probes: Annotated[int | None, Option(help="Clusters that --approximate searches.  [default: 64]")] = None,
     memory: Annotated[int, Option(min=1, help="The search's budget on its device, in MiB.")] = 1024,
     work: Annotated[Path | None, Option(help="Keep the embeddings and neighbours here, for other runs.")] = None,
     device: Device = "auto",

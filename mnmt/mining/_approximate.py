@@ -60,11 +60,12 @@ class Indexed:
         if (settings.lists or 1) > most:
             raise MnmtError(f"lists = {settings.lists} is more than the {most} rows that can train this index")
         lists = settings.lists or min(2 * math.isqrt(len(rows)), most // _ROWS_PER_LIST)
-        # A CPU looks 4-bit codes up in registers. A GPU takes only 8-bit ones, and up to 64 of them.
+        # A CPU looks 4-bit codes up in registers. They encode the row, not its residual, which would need a table
+        # for each probe and be twenty times slower. A GPU takes only 8-bit codes, and up to 64 of them.
         if self._on_gpu:
             codes = f"PQ{math.gcd(job.dim, settings.code_bytes, 64)}np"
         else:
-            codes = f"PQ{math.gcd(job.dim, 2 * settings.code_bytes)}x4fsr"
+            codes = f"PQ{math.gcd(job.dim, 2 * settings.code_bytes)}x4fs"
         index = faiss.index_factory(job.dim, f"IVF{lists},{codes}")  # on unit rows, L2 ranks as the cosine does
         index.nprobe, index.cp.min_points_per_centroid, index.pq.cp.min_points_per_centroid = settings.probes, 1, 1
         if self._on_gpu:

@@ -28,9 +28,9 @@ class Approximate:
     """
 
     lists: int | None = None
-    probes: int = 32
+    probes: int = 64
     candidates: int = 32
-    code_bytes: int = 64
+    code_bytes: int = 128
 
     def __post_init__(self) -> None:
         if self.lists is not None:
