@@ -18,7 +18,7 @@ OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
 CUDA = Path("csrc/cuda")
 NVCC = shutil.which("nvcc", path=f"{os.environ['CUDA_HOME']}/bin" if "CUDA_HOME" in os.environ else None)
-# Machine code runs on later chips of its major version. The PTX is for those past all of these.
+# Machine code runs on later chips of its major version. The PTX is for any other later chip.
 ARCHITECTURES = ["70", "75", "80", "90", "100", "120"]
 
 
@@ -51,7 +51,7 @@ class BuildWithCuda(build_ext):
         known = subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
         targets = [number for number in ARCHITECTURES if f"sm_{number}" in known]
         codes = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in targets]
-        codes.append(f"-gencode=arch=compute_{targets[-1]},code=compute_{targets[-1]}")
+        codes.append(f"-gencode=arch=compute_{targets[0]},code=compute_{targets[0]}")
         output = Path(self.build_temp, "cuda_kernels.o")
         output.parent.mkdir(parents=True, exist_ok=True)
         options = ["-std=c++17", "-O3", "-Icsrc", "-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=0"]

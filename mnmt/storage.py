@@ -48,6 +48,8 @@ def refuse_to_overwrite(folder: Path) -> None:
 @contextlib.contextmanager
 def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
     """The system frees the lock when its process ends, however it ends."""
+    if folder.exists() and not folder.is_dir():
+        raise MnmtError(f"{folder} is a file, where a folder is needed")
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:
@@ -65,7 +67,7 @@ def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
 
 def check_output_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     """Before long work: refuses a path that `replacing` could not take, or that would cost the user an input."""
-    if path.exists() and not path.is_file():
+    if str(path) == "-" or (path.exists() and not path.is_file()):
         raise MnmtError(f"{path} is not a regular file; the output needs one, so that it can appear whole")
     if path.exists() and any(each and each.exists() and path.samefile(each) for each in inputs):
         raise MnmtError(f"{path} is also an input; choose another output file")

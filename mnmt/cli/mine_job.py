@@ -1,5 +1,6 @@
 """What `mnmt mine` does: from two texts, through their embeddings, to LASER's output."""
 
+import codecs
 import contextlib
 import dataclasses
 import functools
@@ -27,6 +28,7 @@ from mnmt.world import World, join
 
 # A tab would add a column, and to some reader each of the others ends a line.
 _SPACES = dict.fromkeys(map(ord, "\t\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
+_Labels = Callable[[int], str]  # what to write for a sentence's number, or for −1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +76,12 @@ def run(inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, 
     if mining.approximate:
         import_extra("faiss", "faiss")
     storage.check_output_file(outputs.path, [*inputs.texts, *inputs.embeddings, inputs.gold])
+    if outputs.work and outputs.work.resolve().is_relative_to(outputs.path.resolve()):
+        raise MnmtError(f"--work {outputs.work} would take the place of the output; choose another folder")
     work = outputs.work or outputs.path.with_name(f".{outputs.path.name}.mnmt-work")
     with join(device) as world, contextlib.ExitStack() as stack:
+        if world.size == 1 and world.device.type == "cuda" and (gpus := torch.cuda.device_count()) > 1:
+            console.print(f"Using one GPU. For all {gpus}: torchrun --nproc-per-node {gpus} -m mnmt mine ...")
         step = functools.partial(_timed, outputs.verbose and world.leads)
         with world.together(), step("reading"):
             ids = inputs.ids or inputs.gold is not None
@@ -104,7 +110,8 @@ def run(inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, 
                 )
         with world.together():
             if world.leads:
-                count = write_lines(outputs.path, _lines(pairs, source, target, mining, outputs.ids), inputs.encoding)
+                labels = (_labels(corpus, outputs.ids, inputs.encoding) for corpus in (source, target))
+                count = write_lines(outputs.path, _lines(pairs, source, target, mining, *labels), inputs.encoding)
                 console.print(f"{count:,} lines are in {outputs.path}")
                 if gold:
                     print_quality(*judge(pairs, source, target, gold, mining.threshold))
@@ -162,8 +169,9 @@ def _name(corpus: Corpus, encoder: Encoder, world: World) -> str:
     return bytes(world.gather(torch.tensor(list(digest.digest()[:16])))[0].tolist()).hex()
 
 
-def _lines(pairs: Pairs, source: Corpus, target: Corpus, mining: Mining, ids: bool) -> Iterator[str]:
-    left, right = _labels(source, ids), _labels(target, ids)
+def _lines(
+    pairs: Pairs, source: Corpus, target: Corpus, mining: Mining, left: _Labels, right: _Labels
+) -> Iterator[str]:
     if mining.mode == "search":
         best = torch.full((len(source.sentences) + 1,), -1)  # the last is for blank lines
         best[pairs.src] = pairs.tgt
@@ -180,10 +188,12 @@ def _lines(pairs: Pairs, source: Corpus, target: Corpus, mining: Mining, ids: bo
         yield f"{score!s}\t{left(i)}\t{right(j)}"  # the shortest digits that give the float32 back
 
 
-def _labels(corpus: Corpus, ids: bool) -> Callable[[int], str]:
-    """What to write for a sentence's number, or for −1."""
+def _labels(corpus: Corpus, ids: bool, encoding: str) -> _Labels:
+    spaces = dict(_SPACES)
+    if codecs.lookup(encoding).name == "iso8859-1":  # it stands for any bytes, and this one can be part of a letter
+        del spaces[0x85]
     labels = [corpus.ids[line] for line in corpus.line_of("amin").tolist()] if ids and corpus.ids else corpus.sentences
-    return lambda place: labels[place].translate(_SPACES) if place >= 0 else ""
+    return lambda place: labels[place].translate(spaces) if place >= 0 else ""
 
 
 def _print_errors(found: list[int], source: Corpus, target: Corpus) -> None:

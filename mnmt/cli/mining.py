@@ -102,7 +102,7 @@ def embed(
     from mnmt.mining._encoders import load_encoder
     from mnmt.model.devices import choose_device
 
-    storage.check_output_file(output, [text])
+    storage.check_output_file(output, [text, *Path(encoder).expanduser().glob("*.*")])
     corpus = Corpus.read(text, encoding, ids=ids)
     model = load_encoder(encoder, choose_device(device), precision, pooling, tag)
     lines = [corpus.sentences[place] if place >= 0 else "" for place in corpus.sentence_of.tolist()]

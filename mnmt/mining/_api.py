@@ -1,11 +1,13 @@
 """The public functions. They check their arguments, and turn indices of usable rows back into the caller's."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -41,6 +43,14 @@ class Neighbours:
     cosine: Tensor
 
 
+@contextlib.contextmanager
+def _on_the_host() -> Iterator[None]:
+    """Whatever has an entry for every row stays on the CPU, though the caller's default device may be another."""
+    with torch.device("cpu"):
+        yield
+
+
+@_on_the_host()
 def mine(
     x: Matrix | Rows,
     y: Matrix | Rows,
@@ -68,6 +78,7 @@ def mine(
     return above(Pairs(found.usable[0][src], found.usable[1][tgt], score), threshold)
 
 
+@_on_the_host()
 def score_pairs(
     x: Matrix | Rows,
     y: Matrix | Rows,
@@ -95,6 +106,7 @@ def score_pairs(
     return scores
 
 
+@_on_the_host()
 def two_way_top_k(
     x: Matrix | Rows, y: Matrix | Rows, k: int = 4, **options: Unpack[SearchOptions]
 ) -> tuple[Neighbours, Neighbours]:
@@ -122,6 +134,8 @@ def above(pairs: Pairs, threshold: float | None) -> Pairs:
 
 
 def check_threshold(threshold: object) -> None:
+    if isinstance(threshold, Tensor) and threshold.numel() == 1:
+        threshold = threshold.item()
     if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
         raise MnmtError(f"threshold must be a number, got {threshold!r}")
 
@@ -129,7 +143,7 @@ def check_threshold(threshold: object) -> None:
 def _check_indices(name: str, given: Indices | None, rows: int) -> Tensor:
     if given is None:
         return torch.arange(rows)
-    indices = torch.as_tensor(given, device="cpu")
+    indices = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
     if indices.ndim != 1 or (len(indices) and (indices.is_floating_point() or indices.dtype == torch.bool)):
         raise MnmtError(f"{name} must be a list of row numbers, got {list(indices.shape)} {indices.dtype}")
     indices = indices.long()

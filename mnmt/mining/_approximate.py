@@ -24,6 +24,9 @@ class Indexed:
         self._job, self._settings, self._faiss = job, settings, import_extra("faiss", "faiss")
         self._candidates = max(settings.candidates, job.k)
         self._on_gpu = job.device.type == "cuda" and self._faiss.get_num_gpus() > 0
+        if self._on_gpu:
+            self._resources = self._faiss.StandardGpuResources()
+            self._resources.setTempMemory(job.scratch)  # by default, more than the whole budget
         self._faiss.omp_set_num_threads(torch.get_num_threads())
 
     def plan(self, processes: int) -> tuple[int, int]:
@@ -71,7 +74,7 @@ class Indexed:
         if self._on_gpu:
             cloning = faiss.GpuClonerOptions()
             cloning.useFloat16 = True  # for the lookup tables, which otherwise outgrow shared memory
-            index = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), job.device.index, index, cloning)
+            index = faiss.index_cpu_to_gpu(self._resources, job.device.index, index, cloning)
         sample = torch.linspace(0, len(rows) - 1, min(most, max(lists, 256) * _ROWS_PER_LIST), dtype=torch.float64)
         index.train(rows.select(sample.long()).unit(_CPU, job.scratch).numpy())
         step = max(1, job.scratch // (12 * job.dim))

@@ -1,8 +1,10 @@
 """The text of one side, and which row of its embeddings belongs to each sentence."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +40,10 @@ class Corpus:
             if place == len(sentences):
                 sentences.append(line)
             sentence_of.append(place)
+        if len(sentences) == 1 and "\r" in sentences[0].strip():
+            warnings.warn(f"{path} is one line, since only LF ends a line and it has CR; convert it", stacklevel=1)
+        if not ids and len(sentences) > 1 and all("\t" in sentence for sentence in sentences):
+            warnings.warn(f"every line of {path} has a tab; if an ID comes before it, give --ids", stacklevel=1)
         return cls(path, sentences, torch.tensor(sentence_of, dtype=torch.int64), names if ids else None)
 
     @property
@@ -60,6 +66,10 @@ class Corpus:
             rows = Rows.of(open_embeddings(path, dim=dim, fp16=fp16), str(path))
         except PartialRowError as error:
             raise MnmtError(f"{error}, and {self._count()}. {self._cause(path, dim)}") from None
+        if raw and len(rows) > 1 and np.isfinite(rows.matrix[:256]).all(1).mean() < 0.5:
+            raise MnmtError(
+                f"most rows at the start of {path} are not finite as {rows.matrix.dtype}; check --fp16 and --dim"
+            )
         if len(rows) == len(self.sentences) == int(filled.sum()):
             return rows
         if len(self.lines) <= len(rows) <= len(filled):

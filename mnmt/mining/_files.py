@@ -14,7 +14,7 @@ from mnmt.mining._options import MAX_DIM, check_count
 from mnmt.mining._rows import Rows
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".npz")
-_PICKLED = (".pt", ".pth", ".pkl")
+_CONTAINERS = (".pt", ".pth", ".pkl", ".safetensors", ".h5", ".hdf5", ".parquet")
 
 
 class PartialRowError(MnmtError):
@@ -27,7 +27,7 @@ def open_embeddings(path: str | os.PathLike[str], *, dim: int | None = None, fp1
     A file in NumPy's format knows its own shape and type. Any other is raw floats, which need `dim` and `fp16`.
     """
     path = Path(path)
-    if path.suffix.lower() in _COMPRESSED + _PICKLED:
+    if path.suffix.lower() in _COMPRESSED + _CONTAINERS:
         raise MnmtError(f"{path} cannot be memory-mapped; unpack it, or save it, as .npy or raw floats")
     if is_npy(path):
         try:
@@ -55,7 +55,7 @@ def is_npy(path: Path) -> bool:
 
 def write_embeddings(path: Path, blocks: Iterable[NDArray[Any]], shape: tuple[int, int], fp16: bool) -> None:
     """In NumPy's format if the name ends in .npy, and otherwise raw."""
-    if path.suffix.lower() in _COMPRESSED + _PICKLED:
+    if path.suffix.lower() in _COMPRESSED + _CONTAINERS:
         raise MnmtError(f"embeddings are not written as {path.suffix}; name the file .npy, or .bin for raw floats")
     dtype = "<f2" if fp16 else "<f4"
     with storage.replacing(path) as partial, partial.open("wb") as file:

@@ -34,9 +34,8 @@ class Job:
 
     def rows_that_fit(self, bytes_per_row: int, fewest: int) -> int:
         if (rows := (self.budget - self.scratch) // bytes_per_row) < fewest:
-            raise MnmtError(
-                f"a memory budget of {self.budget:,} bytes is too small here; give it {2 * fewest * bytes_per_row:,}"
-            )
+            enough = -(-2 * fewest * bytes_per_row // 2**20)
+            raise MnmtError(f"a memory budget of {self.budget:,} bytes is too small here; give it {enough} MiB")
         return rows
 
 

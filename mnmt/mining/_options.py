@@ -62,7 +62,8 @@ class Options:
     approximate: Approximate | None = None
 
     def __post_init__(self) -> None:
-        check_count("memory_budget", self.memory_budget, 1 << 60)
+        if not isinstance(self.memory_budget, numbers.Integral) or self.memory_budget < 1:
+            raise MnmtError(f"memory_budget must be a positive int, in bytes; got {self.memory_budget!r}")
         if not isinstance(self.approximate, Approximate | None):
             raise MnmtError(f"approximate must be None or an Approximate(), got {self.approximate!r}")
         if self.distributed and not torch.distributed.is_initialized():

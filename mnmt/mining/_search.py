@@ -48,7 +48,7 @@ def search(x: Rows, y: Rows, k: int, options: Options) -> Found:
             warnings.warn(
                 f"left out {len(x) - len(usable[0])} source and {len(y) - len(usable[1])} target rows that are zero "
                 "or not finite",
-                stacklevel=3,
+                stacklevel=4,
             )
         x, y = (
             rows if len(kept) == len(rows) else rows.select(kept) for rows, kept in zip((x, y), usable, strict=True)

@@ -1,5 +1,7 @@
 """Margins, retrieval, and what becomes of odd input."""
 
+import sys
+
 import margins
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from margins import as_dict, embeddings
 
 from mnmt import MnmtError
 from mnmt.mining import Approximate, mine, open_embeddings, score_pairs, two_way_top_k
+from mnmt_kernels.mining import backends, reference
 
 
 def assert_pairs(pairs, wanted):
@@ -23,7 +26,9 @@ def test_pairs_and_scores_are_those_of_float64(miner, margin):
         assert_pairs(mine(x, y, 4, margin, retrieval, **miner), margins.mine(x, y, 4, margin, retrieval))
     src, tgt = torch.randint(60, (2, 100))
     wanted = margins.margins(x, y, 4, margin)[1][src, tgt].float()
-    torch.testing.assert_close(score_pairs(x, y, 4, margin, src=src, tgt=tgt, **miner), wanted, rtol=0, atol=2e-6)
+    torch.testing.assert_close(
+        score_pairs(x, y, 4, margin, src=src, tgt=tgt.flip(0).numpy()[::-1], **miner), wanted, rtol=0, atol=2e-6
+    )
 
 
 def test_a_case_worked_by_hand(miner):
@@ -80,7 +85,7 @@ def test_a_ratio_of_zero_to_zero_is_no_pair(miner):
 def test_the_threshold_applies_to_every_retrieval(retrieval):
     x, y = embeddings(50, 50, 16)
     everything = mine(x, y, retrieval=retrieval)
-    kept = mine(x, y, retrieval=retrieval, threshold=float(everything.score[9]))
+    kept = mine(x, y, retrieval=retrieval, threshold=everything.score[9])
     assert list(as_dict(kept).items()) == list(as_dict(everything).items())[:9]
 
 
@@ -112,6 +117,23 @@ def test_torchs_global_settings_change_nothing(miner):
             assert as_dict(mine(x, y, **miner)) == wanted
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_the_default_device_changes_nothing():
+    x, y = embeddings(20, 20, 16)
+    wanted = as_dict(mine(x, y)), score_pairs(x, y).tolist(), two_way_top_k(x, y)[0].index.tolist()
+    with torch.device("cuda" if torch.cuda.is_available() else "meta"):
+        assert (as_dict(mine(x, y)), score_pairs(x, y).tolist(), two_way_top_k(x, y)[0].index.tolist()) == wanted
+
+
+def test_an_extension_that_cannot_launch_gives_way_to_torch(monkeypatch):
+    def launch(*_):
+        raise RuntimeError("CUDA: no kernel image")
+
+    monkeypatch.setitem(sys.modules, "mnmt_kernels.mining.cuda", object())
+    monkeypatch.setattr(backends, "_launched", launch)
+    with pytest.warns(RuntimeWarning, match="no kernel image.*V100 needs CUDA 12"):
+        assert backends.choose.__wrapped__(torch.device("cuda")) is reference
 
 
 def test_files_are_mapped(tmp_path):

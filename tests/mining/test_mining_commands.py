@@ -115,8 +115,35 @@ def test_text_as_people_save_it(sides, save):
 
 def test_nothing_in_a_sentence_adds_a_column_or_a_line():
     write("src", [f'"a\tb\rc\u2028ü {i}' for i in range(20)])
-    invoke(*LASER, "--retrieval", "fwd")
+    with pytest.warns(UserWarning, match="has a tab"):
+        invoke(*LASER, "--retrieval", "fwd")
     assert [(len(line), line[1]) for line in table()] == [(3, f'"a b c ü {i}') for i in range(20)]
+
+
+def test_latin_1_passes_any_bytes_through():
+    lines = ["хорошо Å 全".encode() + b"\xff %d" % i for i in range(20)]
+    Path("src").write_bytes(b"\n".join(lines))
+    invoke(*LASER, "--retrieval", "fwd", "--encoding", "latin-1")
+    assert [line.split(b"\t")[1] for line in Path("out").read_bytes().splitlines()] == lines
+
+
+@pytest.mark.parametrize(("text", "message"), [(b"de-1\tEin\nde-2\tHund\n", "give --ids"), (b"Ein\rHund\r", "only LF")])
+def test_text_that_was_probably_meant_otherwise_gets_a_warning(text, message):
+    Path("src").write_bytes(text)
+    with pytest.warns(UserWarning, match=message):
+        invoke("embed", "src", "--encoder", MODEL, "--output", "src.npy")
+
+
+def test_float32_read_as_twice_as_many_float16_is_refused():
+    np.random.default_rng(0).normal(size=(20, 512)).astype("<f4").tofile("src.bin")
+    with pytest.raises(MnmtError, match="not finite as float16; check --fp16 and --dim"):
+        invoke(*LASER, "--dim", "1024", "--fp16")
+
+
+def test_embedding_never_overwrites_its_model():
+    model = shutil.copytree(MODEL, "model")
+    with pytest.raises(MnmtError, match="also an input"):
+        invoke("embed", "src", "--encoder", model, "--output", "model/vocabulary.model")
 
 
 def test_an_empty_side_gives_an_empty_file():
@@ -154,6 +181,9 @@ def test_gold(sides):
         (["-k", "300"], "--neighborhood must be a whole number from 1 to 256"),
         (["--output", "src"], "also an input"),
         (["--output", "."], "not a regular file"),
+        (["--output", "-"], "not a regular file"),
+        (["--work", "out"], "would take the place of the output"),
+        (["--work", "trg"], "trg is a file, where a folder is needed"),
         (["--ids"], "src, line 1, has no tab"),
         (["--encoding", "klingon"], "klingon"),
         (["--src-embeddings", "missing"], "could not read missing"),

@@ -44,12 +44,20 @@ def choose(device: torch.device) -> Backend:
     if device.type != "cuda" or torch.version.hip:
         return reference
     try:
-        return importlib.import_module("mnmt_kernels.mining.cuda")
-    except ImportError as error:
+        return _launched(importlib.import_module("mnmt_kernels.mining.cuda"), device)
+    except (ImportError, RuntimeError) as error:
         warnings.warn(
-            f"mnmt is mining with slow plain torch on {device}, because its CUDA extension did not load ({error}). "
-            "Install mnmt again with nvcc on the PATH, or CUDA_HOME set.",
+            f"mnmt is mining with slow plain torch on {device}, because its CUDA extension does not run ({error}). "
+            "Install mnmt again with nvcc on the PATH, or CUDA_HOME set. That toolkit must suit the driver, and a "
+            "V100 needs CUDA 12.",
             RuntimeWarning,
             stacklevel=1,
         )
         return reference
+
+
+def _launched(kernels: Backend, device: torch.device) -> Backend:
+    """The extension imports anywhere. Only a launch shows that its toolkit suits this driver and card."""
+    row = torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
+    kernels.cosines(row, row, row[:, :1].int())
+    return kernels
