@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 
@@ -43,6 +44,13 @@ def test_fused_and_textbook_curves_agree(tmp_path, script):
     fused, textbook = (losses(run(f"examples/{script}", *common, loss)) for loss in ("fused", "textbook"))
     assert len(fused) == 5
     assert fused == pytest.approx(textbook, rel=1e-5)
+
+
+def test_mnmt_and_faiss_mine_the_same_pairs(tmp_path):
+    files = [tmp_path / "x.npy", tmp_path / "y.npy"]
+    for path, rows in zip(files, np.random.default_rng(0).normal(size=(2, 600, 32)), strict=True):
+        np.save(path, rows)
+    assert "\n0 pairs differ" in run("examples/mine_beside_faiss.py", *files)
 
 
 def test_check_and_time():
