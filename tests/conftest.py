@@ -80,8 +80,9 @@ def _interpreter_rounds_like_a_gpu():
         yield
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def set_threads():
+    """Restored after every test: CTranslate2 sets OpenMP's thread count too, and training's last bits depend on it."""
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
