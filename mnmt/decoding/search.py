@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mnmt.data.vocabulary import EOS
+from mnmt.model.linear import linear
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import DecoderLayer, LayerCache, Transformer
 
@@ -21,7 +21,7 @@ class Decoder:
         self.layers = cast(Sequence[DecoderLayer], network.decoder)
         memory = network.encode(source)
         sources = [layer.cross.keys_and_values(memory, source).contiguous() for layer in self.layers]
-        self.caches = [LayerCache(kv, torch.empty_like(kv[:, :, :, :1])) for kv in sources]
+        self.caches = [LayerCache(kv, kv.new_empty((1, *kv[:, :, :, 0].shape))) for kv in sources]
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[B·K] → [B·K, V]."""
@@ -29,14 +29,13 @@ class Decoder:
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = layer.step(x, cache, self.mask, self.position)
         self.position += 1
-        return F.linear(self.network.decoder_norm(x), self.network.embedding.weight)
+        return linear(self.network.decoder_norm(x), self.network.embedding.weight)
 
     def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
         """Goes on with these beams, of these sentences or of all. The cache gets room for one more step."""
         for cache in self.caches:
-            _, _, heads, _, size = cache.past.shape
-            past = cache.past.new_empty((2, len(beams), heads, self.position + 1, size))
-            past[:, :, :, : self.position] = cache.past.index_select(1, beams)
+            past = cache.past.new_empty((self.position + 1, 2, len(beams), *cache.past.shape[3:]))
+            torch.index_select(cache.past, 2, beams, out=past[:-1])
             cache.past = past
             if sentences is not None:
                 cache.source = cache.source.index_select(1, sentences)

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from mnmt.model.dropout import dropout
+from mnmt.model.linear import Linear
 from mnmt.model.packing import Packed
 from mnmt.settings import Settings
 
@@ -36,7 +37,7 @@ class LayerCache:
     """A decoder layer's keys and values while it decodes B sentences with K beams each."""
 
     source: Tensor  # [2, B, heads, S, d], shared by a sentence's beams
-    past: Tensor  # [2, B·K, heads, room, d], filled up to the current step
+    past: Tensor  # [steps, 2, B·K, heads, d]. Steps come first so that reordering the beams takes one copy
 
 
 class Block(nn.Module):
@@ -46,7 +47,7 @@ class Block(nn.Module):
         super().__init__()
         self.settings = settings
         self.norm = nn.LayerNorm(settings.width)
-        self.out = nn.Linear(inputs, settings.width)
+        self.out = Linear(inputs, settings.width)
 
     def residual(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         pre = self.settings.norm == "pre"
@@ -71,7 +72,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, caus
 class SelfAttention(Block):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.width)
-        self.qkv = nn.Linear(settings.width, 3 * settings.width)
+        self.qkv = Linear(settings.width, 3 * settings.width)
 
     def forward(self, x: Tensor, packed: Packed, causal: bool) -> Tensor:
         def branch(x: Tensor) -> Tensor:
@@ -84,8 +85,8 @@ class SelfAttention(Block):
     def step(self, x: Tensor, past: Tensor, position: int) -> Tensor:
         def branch(x: Tensor) -> Tensor:
             qkv = self.split_heads(self.qkv(x)[:, None])
-            past[:, :, :, position : position + 1] = qkv[1:]
-            key, value = past[:, :, :, : position + 1]
+            past[position] = qkv[1:, :, :, 0]
+            key, value = past[: position + 1].permute(1, 2, 3, 0, 4)
             return _attend(qkv[0], key, value, None)[:, 0]
 
         return self.residual(x, branch)
@@ -94,8 +95,8 @@ class SelfAttention(Block):
 class CrossAttention(Block):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.width)
-        self.q = nn.Linear(settings.width, settings.width)
-        self.kv = nn.Linear(settings.width, 2 * settings.width)
+        self.q = Linear(settings.width, settings.width)
+        self.kv = Linear(settings.width, 2 * settings.width)
 
     def keys_and_values(self, memory: Tensor, source: Packed) -> Tensor:
         return self.split_heads(source.pad(self.kv(memory)))
@@ -115,7 +116,7 @@ class CrossAttention(Block):
 class FeedForward(Block):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.ffn)
-        self.up = nn.Linear(settings.width, settings.ffn)
+        self.up = Linear(settings.width, settings.ffn)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.residual(x, lambda x: self.up(x).relu_())

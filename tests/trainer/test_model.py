@@ -7,6 +7,7 @@ from torch import nn
 
 from mnmt.data.vocabulary import EOS
 from mnmt.model.dropout import dropout
+from mnmt.model.linear import linear
 from mnmt.model.transformer import ModelSettings, Transformer
 from mnmt.training.objective import Objective, make_batch
 from mnmt.training.recipe import Stage
@@ -111,3 +112,17 @@ def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected():
     _, sums = Objective(network, Stage(objective="rdrop"))(make_batch(EXAMPLES, "rdrop", DEVICE), 1)
     assert sums[2] > 0.1
     assert rows == {(2 * 13,), (2 * 12,)}
+
+
+@pytest.mark.parametrize("rows", [1, 70, 300])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_products_large_enough_for_onednn_keep_their_precision(rows, with_bias):
+    x, weight, bias = torch.randn(rows, 258)[:, 1:], nn.Parameter(torch.randn(1001, 257)), torch.randn(1001)
+    wanted = x.double() @ weight.double().T + bias * with_bias
+    bias = bias if with_bias else None
+    with torch.inference_mode():
+        assert (linear(x, weight, bias) - wanted).norm() < 1e-6 * wanted.norm()
+        with torch.autocast("cpu", torch.bfloat16):
+            assert linear(x, weight, bias).dtype == torch.bfloat16
+    linear(x, weight, bias).sum().backward()
+    assert (weight.grad - x.double().sum(0)).norm() < 1e-6 * weight.grad.norm()
