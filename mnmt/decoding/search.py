@@ -27,7 +27,7 @@ class Decoder:
         """[B·K] → [B·K, V]."""
         x = self.network.embed(tokens, self.position)
         for layer, cache in zip(self.layers, self.caches, strict=True):
-            x = layer.step(x, cache, self.mask, self.position)
+            x = layer.step(x, cache, self.mask)
         self.position += 1
         return linear(self.network.decoder_norm(x), self.network.embedding.weight)
 

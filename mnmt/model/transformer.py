@@ -82,11 +82,13 @@ class SelfAttention(Block):
 
         return self.residual(x, branch)
 
-    def step(self, x: Tensor, past: Tensor, position: int) -> Tensor:
+    def step(self, x: Tensor, past: Tensor) -> Tensor:
+        """Writes this step's keys and values into the last entry of `past`."""
+
         def branch(x: Tensor) -> Tensor:
             qkv = self.split_heads(self.qkv(x)[:, None])
-            past[position] = qkv[1:, :, :, 0]
-            key, value = past[: position + 1].permute(1, 2, 3, 0, 4)
+            past[-1] = qkv[1:, :, :, 0]
+            key, value = past.permute(1, 2, 3, 0, 4)
             return _attend(qkv[0], key, value, None)[:, 0]
 
         return self.residual(x, branch)
@@ -140,8 +142,8 @@ class DecoderLayer(nn.Module):
         x = self.attention(x, target, causal=True)
         return self.ffn(self.cross(x, self.cross.keys_and_values(memory, source), source.mask, target))
 
-    def step(self, x: Tensor, cache: LayerCache, source_mask: Tensor, position: int) -> Tensor:
-        return self.ffn(self.cross(self.attention.step(x, cache.past, position), cache.source, source_mask, None))
+    def step(self, x: Tensor, cache: LayerCache, source_mask: Tensor) -> Tensor:
+        return self.ffn(self.cross(self.attention.step(x, cache.past), cache.source, source_mask, None))
 
 
 class Transformer(nn.Module):

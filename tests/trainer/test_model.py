@@ -121,8 +121,8 @@ def test_products_large_enough_for_onednn_keep_their_precision(rows, with_bias):
     wanted = x.double() @ weight.double().T + bias * with_bias
     bias = bias if with_bias else None
     with torch.inference_mode():
-        assert (linear(x, weight, bias) - wanted).norm() < 1e-6 * wanted.norm()
+        assert_near(linear(x, weight, bias), wanted, 1e-6)
         with torch.autocast("cpu", torch.bfloat16):
             assert linear(x, weight, bias).dtype == torch.bfloat16
     linear(x, weight, bias).sum().backward()
-    assert (weight.grad - x.double().sum(0)).norm() < 1e-6 * weight.grad.norm()
+    assert_near(weight.grad, x.double().sum(0).expand_as(weight), 1e-6)
