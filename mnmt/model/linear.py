@@ -1,6 +1,6 @@
 """Linear layers that infer through oneDNN on AVX-512 CPUs.
 
-torch gives float32 products to MKL, which takes over twice as long as oneDNN on AMD's AVX-512 chips.
+torch gives float32 products to MKL, which takes over twice as long as oneDNN on AMD's Zen 5.
 """
 
 import torch
