@@ -1,6 +1,7 @@
-"""CrossConST updates and beam search, beside a transformers model of the same size."""
+"""Updates, embedding and beam search, beside a transformers model of the same size."""
 
 import itertools
+import types
 
 import numpy as np
 import pytest
@@ -9,15 +10,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 import peers
 from measure import DEVICE, OURS, Contender
-from mnmt.data.batching import Position, training_batches
+from mnmt.data.batching import Position, cut_by_tokens, training_batches
+from mnmt.data.noise import NoiseSettings, add_noise
 from mnmt.data.prepared import Stream
-from mnmt.data.vocabulary import EOS, PAD
+from mnmt.data.vocabulary import EOS, PAD, UNK
 from mnmt.decoding.search import beam_search
+from mnmt.mining._encoders import pooled_states
 from mnmt.model.devices import autocast, choose_device, choose_dtype
 from mnmt.training.objective import Objective, make_batch
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.recipe import Stage
-from translation import MAX_LENGTH, SIZES, make_models
+from translation import ENCODER_SIZES, MAX_LENGTH, SIZES, make_models
 
 TAG = 3
 
@@ -27,9 +30,9 @@ def make_batches(size, batch_tokens, count):
     rng = np.random.default_rng(0)
     lengths = size.mean_length * np.exp(rng.normal(0, 0.3, (50_000, 1)) + rng.normal(0, 0.15, (50_000, 2)))
     offsets = np.concatenate([[0], lengths.clip(1, MAX_LENGTH).astype(np.int64).cumsum()])
-    stream = Stream("x", "y", TAG, rng.integers(4, size.vocab, offsets[-1]), offsets, 0)
+    stream = Stream("x", "y", rng.integers(4, size.vocab, offsets[-1]), offsets, 0)
     batches = itertools.islice(training_batches([stream], batch_tokens, 1.0, 0, Position()), count)
-    return [[(TAG, *stream.pair(i)) for i in selection.pairs] for _, selection in batches]
+    return [[(TAG, TAG, *stream.pair(i)) for i in selection.pairs] for _, selection in batches]
 
 
 def padded(rows, fill=PAD):
@@ -48,10 +51,10 @@ def test_training(race, shrink, name):
     objective, optimizers = Objective(network, stage), [Optimizer(each, stage, dtype) for each in (network, model)]
 
     def ours(batch, count):
-        return objective(make_batch(batch, "crossconst", device), count)[0]
+        return objective(make_batch(batch, "crossconst", "target", device), count)[0]
 
     def theirs(batch, _):
-        source = padded([([TAG], x, [EOS]) for _, x, _ in batch] + [([TAG], y, [EOS]) for *_, y in batch])
+        source = padded([([TAG], x, [EOS]) for *_, x, _ in batch] + [([TAG], y, [EOS]) for *_, y in batch])
         previous, target = (
             padded([([EOS], y) for *_, y in batch] * 2),
             padded([(y, [EOS]) for *_, y in batch], peers.IGNORE),
@@ -72,6 +75,68 @@ def test_training(race, shrink, name):
     contenders = {OURS: updates(ours, optimizers[0]), "transformers": updates(theirs, optimizers[1])}
     case = f"{name}, {str(dtype)[6:]}, {len(batches)} × {batch_tokens} tokens"
     race("CrossConST updates", case, contenders, tokens=sum(tokens))
+
+
+def test_noise(race, shrink):
+    """The smallest model, whose update hides the least."""
+    size, device, rng = SIZES["Multi30k size"], choose_device(), np.random.default_rng(0)
+    batches, dtype = make_batches(size, shrink(2048), 8), choose_dtype("auto", device)
+    vocabulary = types.SimpleNamespace(mask=UNK, starts_word=rng.random(size.vocab) < 0.7)
+    objective = Objective(make_models(size)[0], Stage())
+    optimizer = Optimizer(objective.network, objective.stage, dtype)
+
+    def noised():
+        for batch in batches:
+            clean = [y for *_, y in batch]
+            pairs = zip(add_noise(clean, NoiseSettings(), vocabulary, rng), clean, strict=True)
+            yield [(TAG, TAG, x, y) for x, y in pairs]
+
+    def updates(examples):
+        for batch in examples:
+            with autocast(device, dtype):
+                loss = objective(make_batch(batch, "ce", "target", device), 2048)[0]
+            optimizer.backward(loss)
+            optimizer.step(1)
+
+    ready = list(noised())
+    contenders = {
+        OURS: Contender(lambda: updates(noised())),
+        "noised beforehand": Contender(lambda: updates(ready)),
+        "the noise alone": Contender(lambda: list(noised())),
+    }
+    race("Denoising updates", f"Multi30k size, {str(dtype)[6:]}, 8 × {shrink(2048)} tokens", contenders)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("name", ENCODER_SIZES)
+def test_embedding(race, shrink, name, precision):
+    size, device, rng = ENCODER_SIZES[name], choose_device(), np.random.default_rng(0)
+    count, dtype = (
+        shrink(4096 if DEVICE == "cuda" or size.settings.width < 512 else 128),
+        choose_dtype(precision, device),
+    )
+    lengths = (size.mean_length * np.exp(rng.normal(0, 0.4, count))).clip(3, MAX_LENGTH).astype(np.int64)
+    sources = [rng.integers(4, size.vocab, length) for length in lengths]
+    network, model = (each.eval() for each in make_models(size))
+    encoder, order = model.get_encoder(), lengths.argsort()
+
+    @torch.inference_mode()
+    def theirs(batches):
+        for batch in batches:
+            source = padded([(sources[i],) for i in batch])
+            with autocast(device, dtype):
+                states = encoder(source, source != PAD).last_hidden_state.float()
+            mask = (source != PAD)[..., None]
+            ((states * mask).sum(1) / mask.sum(1)).cpu()
+
+    batch_tokens = 32_768 if DEVICE == "cuda" else 1024  # the quickest for the peer, of 512 to 4096 on a CPU
+    by_length = [order[run] for run in cut_by_tokens(lengths[order], batch_tokens)]
+    contenders = {
+        OURS: Contender(lambda: pooled_states(network, sources, dtype, "mean")),
+        "transformers, sorted by length": Contender(lambda: theirs(by_length)),
+        "transformers, in file order": Contender(lambda: theirs(np.array_split(np.arange(count), len(by_length)))),
+    }
+    race("Embedding", f"{name}, {str(dtype)[6:]}, {count} sentences", contenders)
 
 
 @pytest.mark.parametrize("name", SIZES)

@@ -24,14 +24,23 @@ SIZES = {
 }
 
 
+MBART = ModelSettings(
+    width=1024, heads=16, ffn=4096, encoder_layers=12, decoder_layers=1, activation="gelu", learned_positions=1024,
+    embedding_norm=True, tags="mbart25",
+)  # fmt: skip
+#: Only the encoders run, so mBART's decoder and vocabulary are left small.
+ENCODER_SIZES = {"Multi30k size": SIZES["Multi30k size"], "mBART": Size(MBART, 4000, 24)}
+
+
 def make_models(size: Size) -> tuple[Transformer, transformers.PreTrainedModel]:
     """M2M100 is transformers' pre-norm model with sinusoidal positions, and Marian its post-norm one."""
     s = size.settings
     kind = transformers.M2M100Config if s.norm == "pre" else transformers.MarianConfig
+    kind = transformers.MBartConfig if s.learned_positions else kind
     config = kind(
         vocab_size=size.vocab, d_model=s.width, encoder_layers=s.encoder_layers, decoder_layers=s.decoder_layers,
         encoder_attention_heads=s.heads, decoder_attention_heads=s.heads, encoder_ffn_dim=s.ffn, decoder_ffn_dim=s.ffn,
-        activation_function="relu", dropout=s.dropout, attention_dropout=0.0, encoder_layerdrop=0.0,
+        activation_function=s.activation, dropout=s.dropout, attention_dropout=0.0, encoder_layerdrop=0.0,
         decoder_layerdrop=0.0, scale_embedding=True, pad_token_id=PAD, eos_token_id=EOS, decoder_start_token_id=EOS,
     )  # fmt: skip
     theirs = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="sdpa")

@@ -25,7 +25,7 @@ class Settings(pydantic.BaseModel):
         return values
 
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=pydantic.BaseModel)
 
 
 def validate(kind: type[S], values: Any, origin: object) -> S:

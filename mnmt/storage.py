@@ -17,7 +17,9 @@ from mnmt.errors import MnmtError
 from mnmt.terminal import console
 
 #: The version that this release writes of each format. docs/formats.md describes them.
-VERSIONS = {"recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1, "search": 1}
+VERSIONS = {
+    "recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1, "search": 1, "text": 1, "round": 1,
+}  # fmt: skip
 
 
 @contextlib.contextmanager

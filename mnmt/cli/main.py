@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -31,6 +31,7 @@ RunFolder = Annotated[Path, Option("--out", help="The run's folder. The same com
 NewFolder = Annotated[Path, Option("--out", help="A new or empty folder.")]
 Data = Annotated[Path | None, Option(help="The folder with the text, in place of the recipe's data.folder.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Such as stages.final.alpha=0.5.")]
+AllowChanges = Annotated[bool, Option("--allow-changes", help="Let begun work go on with new settings.")]
 Pivot = Annotated[str | None, Option(help="Go through this language.")]
 Beam = Annotated[int | None, Option(help="1 is greedy.  [default: the recipe's]")]
 LengthPenalty = Annotated[float | None, Option(help="[default: the recipe's]")]
@@ -61,7 +62,7 @@ def train(
     overrides: Overrides = None,
     stage: Annotated[list[str] | None, Option(help="Train only this stage. May be repeated.")] = None,
     device: Device = "auto",
-    allow_changes: Annotated[bool, Option("--allow-changes", help="Let begun stages go on with new settings.")] = False,
+    allow_changes: AllowChanges = False,
 ) -> None:
     """Train the recipe's stages. For many GPUs: torchrun --nproc-per-node N -m mnmt train ..."""
     from mnmt.training import run
@@ -70,10 +71,31 @@ def train(
 
 
 @app.command()
+def criss(
+    recipe: RecipePath,
+    out: RunFolder,
+    data: Data = None,
+    overrides: Overrides = None,
+    device: Device = "auto",
+    allow_changes: AllowChanges = False,
+) -> None:
+    """Train the recipe's stages, then mine monolingual text and train on the pairs, in turns.
+
+    For many GPUs: torchrun --nproc-per-node N -m mnmt criss ...
+    """
+    from mnmt.criss.loop import run_criss
+
+    run_criss(_recipe(recipe, data, overrides), out, device, allow_changes)
+
+
+@app.command()
 def translate(
     model: ModelPath,
     to: Annotated[str, Option(help="The language to translate into.")],
     source: Annotated[
+        str | None, Option("--from", help="The input's language. Only a model with mBART's tags needs it.")
+    ] = None,
+    file: Annotated[
         Path | None, Option("--input", help="A file, plain or compressed, in place of standard input.")
     ] = None,
     pivot: Pivot = None,
@@ -89,12 +111,12 @@ def translate(
 
     translator = Translator.load(model, device=device, precision=precision)
     settings, done = decoding_settings(translator, beam, length_penalty), 0
-    translator.translate([], to=to, pivot=pivot)  # an unknown language fails before any input is awaited
-    with progress_bar(not sys.stdout.isatty() and (source is not None or not sys.stdin.isatty())) as bar:
+    translator.translate([], to=to, source=source, pivot=pivot)  # an unknown language fails before any input is awaited
+    with progress_bar(not sys.stdout.isatty() and (file is not None or not sys.stdin.isatty())) as bar:
         task = bar.add_task("lines", total=None)
-        for lines in read_file_blocks(source) if source else read_blocks(sys.stdin.buffer, "standard input"):
+        for lines in read_file_blocks(file) if file else read_blocks(sys.stdin.buffer, "standard input"):
             output = translate_lines(
-                translator, lines, to, pivot, settings, batch_tokens, done + 1, lambda n: bar.advance(task, n)
+                translator, lines, source, to, pivot, settings, batch_tokens, done + 1, lambda n: bar.advance(task, n)
             )
             sys.stdout.buffer.write("".join(f"{line}\n" for line in output).encode())
             sys.stdout.buffer.flush()
@@ -150,13 +172,44 @@ def average(models: Annotated[list[Path], Argument(help="Such as RUN/final/snaps
 def export(
     model: ModelPath,
     out: NewFolder,
+    kind: Annotated[Literal["ctranslate2", "transformers"], Option("--format")] = "ctranslate2",
     quantization: Annotated[str | None, Option(help="int8, float16, or another of CTranslate2's types.")] = None,
 ) -> None:
-    """Write a CTranslate2 model."""
+    """Write a CTranslate2 model; or, of one that started from mBART, a transformers checkpoint."""
     from mnmt.model.export import export
+    from mnmt.model.mbart import export_mbart
 
-    export(model, out, quantization)
-    console.print(f"The CTranslate2 model is in {out}")
+    if kind == "ctranslate2":
+        export(model, out, quantization)
+    elif quantization is None:
+        export_mbart(model, out)
+    else:
+        raise MnmtError("--quantization is a setting of --format ctranslate2")
+    console.print(f"The {'CTranslate2' if kind == 'ctranslate2' else kind} model is in {out}")
+
+
+@app.command("import")
+def import_(
+    name: Annotated[str, Argument(metavar="CHECKPOINT", help="A folder, or a name on the Hugging Face Hub.")],
+    out: NewFolder,
+    trim: Annotated[
+        list[Path] | None, Option(metavar="TEXT", help="Keep only the pieces that this file uses. May be repeated.")
+    ] = None,
+) -> None:
+    """Make a model from a transformers mBART-25 or mBART-50 checkpoint and its tokenizer."""
+    from mnmt.data.text import read_lines
+    from mnmt.model.mbart import import_mbart
+
+    if missing := [path for path in trim or () if not path.is_file()]:
+        raise MnmtError(f"there is no file {missing[0]}")
+    model = import_mbart(name, out, (line for path in trim for line in read_lines(path)) if trim else None)
+    count, embedding = sum(p.numel() for p in model.network.parameters()), model.network.embedding.weight.numel()
+    console.print(
+        f"The model is in {out}: {len(model.vocabulary):,} pieces and {count:,} parameters, which with their "
+        f"gradients and Adam's state take {16 * count / 1e9:.1f} GB."
+    )
+    if not trim:
+        console.print(f"{embedding / count:.0%} of that is the vocabulary. --trim TEXT keeps only what your text uses.")
 
 
 @app.command()

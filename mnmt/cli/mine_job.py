@@ -49,6 +49,7 @@ class Embedding:
     precision: str
     pooling: str
     tag: str | None
+    languages: tuple[str | None, str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +95,7 @@ def run(inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, 
             if world.leads:
                 stack.enter_context(storage.exclusively(work))
         with step("embedding") if encoder else contextlib.nullcontext():
-            x, y = _embed((source, target), given, encoder, work, world)
+            x, y = _embed((source, target), embedding.languages, given, encoder, work, world)
         options = SearchOptions(device=world.device, memory_budget=mining.budget, approximate=mining.approximate)
         options.update({"resume": work / "search", "distributed": world.size > 1})
         with step(f"searching {len(x):,} × {len(y):,} sentences on {world.size} × {world.device.type}"):
@@ -148,15 +149,21 @@ def _load(embedding: Embedding, world: World, given: list[Rows | None]) -> Encod
 
 
 def _embed(
-    corpora: Iterable[Corpus], given: list[Rows | None], encoder: Encoder | None, work: Path, world: World
+    corpora: Iterable[Corpus],
+    languages: Iterable[str | None],
+    given: list[Rows | None],
+    encoder: Encoder | None,
+    work: Path,
+    world: World,
 ) -> list[Rows]:
     """The first and the last process each take a side. One that is in `work` already is not embedded again."""
-    missing = [corpus for corpus, rows in zip(corpora, given, strict=True) if rows is None]
-    paths = [work / f"{_name(corpus, encoder, world)}.npy" for corpus in missing if encoder]
+    sides = zip(corpora, languages, given, strict=True)
+    missing = [(corpus, encoder.of(language)) for corpus, language, rows in sides if encoder and rows is None]
+    paths = [work / f"{_name(*side, world)}.npy" for side in missing]
     with world.together():
-        for corpus, path, rank in zip(missing, paths, (0, world.size - 1), strict=False):
-            if encoder and rank == world.rank and not path.exists() and not (rank and path == paths[0]):
-                encoder.write(path, corpus.sentences, corpus.path.name, False, world.leads)
+        for (corpus, own), path, rank in zip(missing, paths, (0, world.size - 1), strict=False):
+            if rank == world.rank and not path.exists() and not (rank and path == paths[0]):
+                own.write(path, corpus.sentences, corpus.path.name, False, world.leads)
     made = (Rows(open_embeddings(path)) for path in paths)
     return [next(made) if rows is None else rows for rows in given]
 

@@ -11,11 +11,14 @@ from mnmt.terminal import console
 
 _ENCODER = "One of mnmt's models, or a sentence-transformers model's folder or name."
 Pooling = Annotated[Literal["mean", "max"], Option(help="Of an mnmt model's states.")]
-Tag = Annotated[str | None, Option(help="The language tag that an mnmt model sees on all text.  [default: en]")]
+Tag = Annotated[
+    str | None,
+    Option(help="The tag that an mnmt model sees on all text.  [default: en; for mBART's tags, the text's language]"),
+]
 Encoding = Annotated[str, Option(help="Of the text files.")]
 Ids = Annotated[bool, Option("--ids", help="Each line is an ID, a tab and a sentence, as in BUCC.")]
 Embeddings = Annotated[Path | None, Option(help="A row for each line: .npy, or raw floats.")]
-Language = Annotated[str | None, Option(help="Accepted for LASER's sake, and not used.")]
+Language = Annotated[str | None, Option(help="Only an encoder with mBART's tags uses it.")]
 
 
 def mine(
@@ -77,7 +80,7 @@ def mine(
         mine_job.Inputs(
             (src, trg), (src_embeddings, trg_embeddings), dim, fp16, encoding, ids or output_ids, unify, gold
         ),
-        mine_job.Embedding(encoder, precision, pooling, tag),
+        mine_job.Embedding(encoder, precision, pooling, tag, (src_lang, trg_lang)),
         mine_job.Mining(mode, neighborhood, margin, retrieval, threshold, memory << 20, index if approximate else None),
         mine_job.Outputs(output, output_ids, work, verbose),
         "cuda" if gpu and device == "auto" else device,
@@ -132,7 +135,7 @@ def similarity(
     short = len({Path(name).name for name in encoders}) == len(encoders)
     for name in encoders:
         model = load_encoder(name, choose_device(device), precision, pooling, tag)
-        embeddings = {language: model.embed(lines, language) for language, lines in texts.items()}
+        embeddings = {language: model.of(language).embed(lines, language) for language, lines in texts.items()}
         accuracies = _similarity.accuracies(texts, embeddings, choose_device(device))
         mean = sum(accuracies.values()) / len(accuracies)
         print_accuracies(f"{name}: similarity search, {mean:.1f}% on average", accuracies)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnmt.data.prepared import Integers, Stream
+from mnmt.data.prepared import Integers, Stream, TextStream
 
 WINDOW = 1 << 17  # pairs
 
@@ -31,9 +31,9 @@ class Selection:
 
 
 def training_batches(
-    streams: Sequence[Stream], batch_tokens: int, temperature: float, seed: int, start: Position
+    streams: Sequence[Stream], batch_tokens: int, temperature: float, seed: int, start: Position, denoising: float = 0
 ) -> Iterator[tuple[Position, Selection]]:
-    shares = stream_shares(streams, temperature) * min(WINDOW, sum(map(len, streams)))
+    shares = stream_shares(streams, temperature, denoising) * min(WINDOW, sum(map(len, streams)))
     window, skip = start
     while True:
         # Each stream is read on from where the last window left it, in a new order each time round.
@@ -52,13 +52,19 @@ def validation_batches(streams: Sequence[Stream], batch_tokens: int) -> list[Sel
     return _cut(streams, [np.arange(len(stream)) for stream in streams], batch_tokens, np.random.default_rng(0))
 
 
-def stream_shares(streams: Sequence[Stream], temperature: float) -> np.typing.NDArray[np.float64]:
-    """A direction with n pairs is drawn in proportion to n^(1/temperature), and its streams by their sizes."""
+def stream_shares(streams: Sequence[Stream], temperature: float, denoising: float = 0) -> np.typing.NDArray[np.float64]:
+    """A direction with n pairs is drawn in proportion to n^(1/temperature), and its streams by their sizes.
+
+    Monolingual streams share `denoising` in the same way, and the others the rest.
+    """
     sizes: collections.Counter[tuple[str, str]] = collections.Counter()
     for stream in streams:
         sizes[stream.source, stream.target] += len(stream)
     shares = np.array([len(s) * sizes[s.source, s.target] ** (1 / temperature - 1) for s in streams])
-    return shares / shares.sum()
+    monolingual = _monolingual(streams)
+    for task, share in ((monolingual, denoising), (~monolingual, 1 - denoising)):
+        shares[task] = shares[task] / shares[task].sum() * share
+    return shares
 
 
 def cut_by_tokens(lengths: Integers, batch_tokens: int) -> Iterator[slice]:
@@ -78,8 +84,14 @@ def _cut(
     source, target = np.concatenate([stream.lengths(rows) for stream, rows in zip(streams, drawn, strict=True)], axis=1)
     longer = np.maximum(source, target) + 2  # the tag and </s>; the copy's source is as long as the target
     order = np.lexsort((rng.random(len(pairs)), longer))  # ties at random, so that a batch mixes directions
-    runs = (order[run] for run in cut_by_tokens(longer[order], batch_tokens))
+    monolingual = _monolingual(streams)[owners[order]]
+    tasks = order[~monolingual], order[monolingual]  # a batch is of one task, since denoising has no second pass
+    runs = (task[run] for task in tasks for run in cut_by_tokens(longer[task], batch_tokens))
     return [Selection(owners[rows], pairs[rows], int(target[rows].sum()) + len(rows)) for rows in runs]
+
+
+def _monolingual(streams: Sequence[Stream]) -> np.typing.NDArray[np.bool_]:
+    return np.array([isinstance(stream, TextStream) for stream in streams])
 
 
 def _draw(start: int, stop: int, size: int, seed: tuple[int, int]) -> Integers:

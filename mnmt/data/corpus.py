@@ -1,4 +1,4 @@
-"""Where parallel text is, as a recipe says it, and how its pairs are read."""
+"""Where text is, as a recipe says it, and how its lines and pairs are read."""
 
 import dataclasses
 import itertools
@@ -27,11 +27,15 @@ def _check_pair(pair: str) -> str:
     return "-".join(map(_check_language, languages))
 
 
+Language = Annotated[str, AfterValidator(_check_language)]
+Pair = Annotated[str, AfterValidator(_check_pair)]
+
+
 class Corpus(Settings):
     """Some language pairs, and a pattern for their files' names."""
 
-    pairs: list[Annotated[str, AfterValidator(_check_pair)]] = []
-    languages: list[Annotated[str, AfterValidator(_check_language)]] = []  # stands for every pair of them
+    pairs: list[Pair] = []
+    languages: list[Language] = []  # stands for every pair of them
     files: str | None = None
     tsv: str | None = None
     both_ways: bool = True
@@ -54,11 +58,34 @@ class Corpus(Settings):
             dict.fromkeys(self.pairs or map("-".join, itertools.combinations(dict.fromkeys(self.languages), 2)))
         )
 
+    @property
+    def all_languages(self) -> list[str]:
+        return [language for pair in self.all_pairs for language in pair.split("-")]
+
+
+class Monolingual(Settings):
+    """Some languages, and a pattern for the names of their files, which hold a sentence a line."""
+
+    languages: list[Language] = Field(min_length=1)
+    files: str
+    join: PositiveInt | None = None  # the most lines in one example to denoise. None: as many as fit
+
+    @model_validator(mode="after")
+    def _check(self) -> "Monolingual":
+        if "{lang}" not in self.files and len(set(self.languages)) > 1:
+            raise ValueError(f"files = {self.files!r} needs {{lang}}, since there are several languages")
+        return self
+
+    @property
+    def all_languages(self) -> list[str]:
+        return list(dict.fromkeys(self.languages))
+
 
 class DataSettings(Settings):
     folder: Path = Path()
-    train: list[Corpus] = Field(min_length=1)
-    valid: list[Corpus] = Field(min_length=1)
+    train: list[Corpus] = []
+    monolingual: list[Monolingual] = []
+    valid: list[Corpus] = []
     test: list[Corpus] = []
     vocab_size: int = Field(32_000, ge=300, le=1 << 24)
     vocab_type: Literal["bpe", "unigram"] = "bpe"
@@ -79,6 +106,38 @@ class Bitext:
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return _read_tsv(*self.paths) if len(self.paths) == 1 else _read_aligned(*self.paths)
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """One language in one file."""
+
+    language: str
+    path: Path
+    join: int | None
+
+    def __iter__(self) -> Iterator[str]:
+        return read_lines(self.path)
+
+
+def find_texts(corpora: Sequence[Monolingual], folder: Path) -> list[Text]:
+    return [
+        Text(language, folder.expanduser() / corpus.files.replace("{lang}", language), corpus.join)
+        for corpus in corpora
+        for language in corpus.all_languages
+    ]
+
+
+def training_files(settings: DataSettings) -> list[Path]:
+    """Those that prepared data is made from, in the order of its shards."""
+    bitexts = find_bitexts([*settings.train, *settings.valid], settings.folder)
+    texts = find_texts(settings.monolingual, settings.folder)
+    return [*(path for bitext in bitexts for path in bitext.paths), *(text.path for text in texts)]
+
+
+def require_files(paths: Sequence[Path]) -> None:
+    if missing := [str(path) for path in dict.fromkeys(paths) if not path.is_file()]:
+        raise MnmtError(f"there is no {', '.join(missing[:4])}. Give the text's folder with --data.")
 
 
 def find_bitexts(corpora: Sequence[Corpus], folder: Path) -> list[Bitext]:

@@ -30,10 +30,23 @@ class Shard(Settings):
     sha256: list[str]  # of the text files
 
 
+class TextShard(Settings):
+    """One monolingual file, as examples of one or more sentences. Its files are NAME.tokens and NAME.offsets."""
+
+    name: str
+    language: str
+    examples: int
+    held_out: int  # the last examples, which are for validation
+    empty: int
+    too_long: int
+    sha256: str
+
+
 class Manifest(Settings):
     settings: dict[str, Any]
     token_type: Literal["<u2", "<u4"]
     shards: list[Shard]
+    monolingual: list[TextShard] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +55,9 @@ class Stream:
 
     source: str
     target: str
-    tag: int
     tokens: NDArray[Any]
     offsets: Integers
-    source_side: int
+    source_side: int = 0
 
     def __len__(self) -> int:
         return len(self.offsets) // 2
@@ -60,6 +72,21 @@ class Stream:
         return (second, first) if self.source_side else (first, second)
 
 
+class TextStream(Stream):
+    """Monolingual examples. Each is its own source, until noise is added."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def lengths(self, pairs: Integers) -> tuple[Integers, Integers]:
+        lengths = self.offsets[pairs + 1] - self.offsets[pairs]
+        return lengths, lengths
+
+    def pair(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        example = self.tokens[self.offsets[index] : self.offsets[index + 1]]
+        return example, example
+
+
 class PreparedData:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -70,13 +97,23 @@ class PreparedData:
         streams = []
         for shard in self.manifest.shards:
             if shard.split == split:
-                offsets = self._map(f"{shard.name}.offsets", "<i8", 2 * shard.pairs + 1)
-                tokens = self._map(f"{shard.name}.tokens", self.manifest.token_type, int(offsets[-1]))
+                tokens, offsets = self._arrays(shard.name, 2 * shard.pairs)
                 ways = [(shard.first, shard.second), (shard.second, shard.first)][: 1 + shard.both_ways]
-                streams += [
-                    Stream(x, y, self.vocabulary.tag(y), tokens, offsets, side) for side, (x, y) in enumerate(ways)
-                ]
+                streams += [Stream(x, y, tokens, offsets, side) for side, (x, y) in enumerate(ways)]
         return streams
+
+    def text_streams(self, split: str) -> list[Stream]:
+        streams: list[Stream] = []
+        for shard in self.manifest.monolingual:
+            tokens, offsets = self._arrays(shard.name, shard.examples)
+            cut = shard.examples - shard.held_out
+            own = offsets[: cut + 1] if split == "train" else offsets[cut:]
+            streams.append(TextStream(shard.language, shard.language, tokens, own))
+        return streams
+
+    def _arrays(self, name: str, sentences: int) -> tuple[NDArray[Any], Integers]:
+        offsets = self._map(f"{name}.offsets", "<i8", sentences + 1)
+        return self._map(f"{name}.tokens", self.manifest.token_type, int(offsets[-1])), offsets
 
     def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
         path = self.folder / name

@@ -1,28 +1,48 @@
 """A sentencepiece vocabulary shared by all languages, with a tag for each."""
 
+import functools
 import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
+from numpy.typing import NDArray
 
 from mnmt import storage
 from mnmt.data.corpus import DataSettings
 from mnmt.errors import MnmtError
 
-PAD, UNK, EOS = 0, 1, 2
+PAD, UNK, EOS = 0, 1, 2  # mBART's vocabulary has the same EOS, and the others elsewhere
 FILE_NAME = "vocabulary.model"
+_MBART_CODE = re.compile("[a-z]{2}_[A-Z]{2}")
+# A space, or a script that has none between its words: Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
+_WORD_START = re.compile("[▁\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class Vocabulary:
-    """Tags and `</s>` are control symbols, which no text encodes to. Rare characters fall back to their bytes."""
+    """Tags and `</s>` are control symbols, which no text encodes to.
+
+    In ours a tag is `<de>`, and rare characters fall back to their bytes. In mBART's, which starts with `<s>`, a tag is
+    `de_DE` and answers to "de" too.
+    """
 
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(serialized)
         self.pieces: list[str] = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
-        self._tags = {self.pieces[i][1:-1]: i for i in range(EOS + 1, len(self)) if self._processor.is_control(i)}
+        self._controls = [i for i in range(len(self)) if self._processor.is_control(i) and i != EOS]
+        self.is_mbart = self.pieces[0] == "<s>"
+        if self.is_mbart:
+            self._codes = {self.pieces[i]: i for i in self._controls if _MBART_CODE.fullmatch(self.pieces[i])}
+            self._tags: dict[str, int] = {}
+            for code, i in self._codes.items():
+                self._tags[code if code[:2] in self._tags else code[:2]] = i
+        else:
+            self._codes, self._tags = {}, {self.pieces[i][1:-1]: i for i in self._controls if i > EOS}
+        self.mask: int = self._processor.piece_to_id("<mask>") if self.is_mbart else UNK  # no text of ours needs UNK
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
@@ -34,7 +54,7 @@ class Vocabulary:
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=map(_tidy, sentences),
+                sentence_iterator=map(tidy, sentences),
                 model_writer=model,
                 model_type=settings.vocab_type,
                 vocab_size=settings.vocab_size,
@@ -67,6 +87,8 @@ class Vocabulary:
         return list(self._tags)
 
     def tag(self, language: str) -> int:
+        if language in self._codes:
+            return self._codes[language]
         if language not in self._tags:
             raise MnmtError(f"unknown language {language!r}; this model has {', '.join(self._tags)}")
         return self._tags[language]
@@ -74,15 +96,19 @@ class Vocabulary:
     def never_output(self) -> list[int]:
         """Padding, `<unk>`, the tags, and the bytes of control characters, one of which would end the line."""
         control_bytes = self._processor.piece_to_id([f"<0x{byte:02X}>" for byte in range(32)])
-        return [PAD, UNK, *self._tags.values(), *control_bytes]
+        return sorted({self._processor.unk_id(), *self._controls, *control_bytes})
+
+    @functools.cached_property
+    def starts_word(self) -> NDArray[np.bool_]:
+        return np.array([_WORD_START.match(piece) is not None for piece in self.pieces])
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        return self._processor.encode([_tidy(sentence) for sentence in sentences]) if sentences else []
+        return self._processor.encode([tidy(sentence) for sentence in sentences]) if sentences else []
 
     def decode(self, ids: list[int]) -> str:
-        return _tidy(self._processor.decode(ids)) if ids else ""
+        return tidy(self._processor.decode(ids)) if ids else ""
 
 
-def _tidy(sentence: str) -> str:
+def tidy(sentence: str) -> str:
     """Any run of white space (a tab, a lone CR, U+2028) is one space."""
     return " ".join(sentence.split())

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from mnmt.data.vocabulary import EOS
-from mnmt.model.linear import linear
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import DecoderLayer, LayerCache, Transformer
 
@@ -25,11 +24,11 @@ class Decoder:
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[B·K] → [B·K, V]."""
-        x = self.network.embed(tokens, self.position)
+        x = self.network.decoder_input(self.network.embedding(tokens), self.position)
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = layer.step(x, cache, self.mask)
         self.position += 1
-        return linear(self.network.decoder_norm(x), self.network.embedding.weight)
+        return self.network.logits(self.network.decoder_norm(x))
 
     def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
         """Goes on with these beams, of these sentences or of all. The cache gets room for one more step."""
@@ -46,13 +45,14 @@ class Decoder:
 @torch.inference_mode()
 def beam_search(
     network: Transformer,
-    sources: Sequence[Sequence[int]],
+    sources: Sequence[Any],
     limits: Sequence[int],
     banned: Sequence[int],
     beam: int,
     length_penalty: float,
+    prefix: Sequence[int] = (EOS,),
 ) -> list[list[int]]:
-    """The best translation of each source, of 1 to `limits[i]` tokens, without its `</s>`.
+    """The best translation of each source, of 1 to `limits[i]` tokens, without the decoder's `prefix` or `</s>`.
 
     A hypothesis scores Σ log p / length^penalty, with `</s>` counted. It ends when `</s>` is among its sentence's
     `beam` best candidates. A sentence stops once `beam` have ended and no live one scores better as it stands.
@@ -65,7 +65,10 @@ def beam_search(
     names = torch.arange(len(sources), device=device)  # each live sentence's place in `results`
     best, ended = torch.full(names.shape, -math.inf, device=device), torch.zeros_like(names)
     # [B, K] and [B, K, steps]. K is 1 at the first step.
-    scores, history = torch.zeros_like(best)[:, None], torch.full((len(sources), 1, 1), EOS, device=device)
+    scores, history = torch.zeros_like(best)[:, None], torch.full((len(sources), 1, 1), prefix[-1], device=device)
+    for token in prefix[:-1]:
+        decoder.logits(torch.full_like(names, token))
+        decoder.keep(names, None)
 
     for step in range(max(limits) + 1):
         logits = decoder.logits(history[:, :, -1].flatten()).index_fill_(1, banned_ids, -math.inf)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from mnmt.data.batching import cut_by_tokens
-from mnmt.data.vocabulary import EOS
 from mnmt.decoding.search import beam_search
 from mnmt.errors import MnmtError
 from mnmt.model.devices import autocast, choose_device, choose_dtype
 from mnmt.model.folder import DecodingSettings, Model
+from mnmt.model.tags import decoder_prefix, tagged_source
 from mnmt.settings import validate
 
 
@@ -47,6 +47,7 @@ class Translator:
         lines: Iterable[str],
         *,
         to: str,
+        source: str | None = None,
         pivot: str | None = None,
         beam: int | None = None,
         length_penalty: float | None = None,
@@ -55,16 +56,16 @@ class Translator:
         """One translation for each line, in order. A blank line stays blank; an over-long one is cut, with a warning.
 
         Args:
-            to: the language to translate into. The source's language need not be known.
+            to: the language to translate into.
+            source: the language of the lines. Only a model with mBART's tags needs it.
             pivot: translate into this language first.
             beam, length_penalty: None takes the recipe's.
             batch_tokens: source tokens to decode at once. It changes speed and memory, not the result.
         """
         if isinstance(lines, str):
             raise TypeError("lines must be a list of strings; for one sentence, pass [sentence]")
-        return translate_lines(
-            self, list(lines), to, pivot, decoding_settings(self, beam, length_penalty), batch_tokens
-        )
+        settings = decoding_settings(self, beam, length_penalty)
+        return translate_lines(self, list(lines), source, to, pivot, settings, batch_tokens)
 
 
 def decoding_settings(translator: Translator, beam: int | None, length_penalty: float | None) -> DecodingSettings:
@@ -75,6 +76,7 @@ def decoding_settings(translator: Translator, beam: int | None, length_penalty: 
 def translate_lines(
     translator: Translator,
     lines: list[str],
+    source: str | None,
     to: str,
     pivot: str | None,
     settings: DecodingSettings,
@@ -84,11 +86,17 @@ def translate_lines(
 ) -> list[str]:
     """`first_line` numbers the warnings; `advance` is told how many more lines are done."""
     vocabulary, network = translator._model.vocabulary, translator._model.network
-    tag, longest = vocabulary.tag(to), network.max_length
+    tag, source_tag = vocabulary.tag(to), vocabulary.tag(source or to)
+    scheme, longest = network.settings.tags, network.max_length
+    if source is None and scheme != "target":
+        raise MnmtError(
+            "this model has mBART's tags, so it must be told the source's language: give --from, or source="
+        )
     if batch_tokens < 1:
         raise MnmtError(f"batch_tokens must be at least 1, got {batch_tokens}")
-    if pivot is not None and pivot != to:
-        lines = translate_lines(translator, lines, pivot, None, settings, batch_tokens, first_line)
+    if pivot is not None and vocabulary.tag(pivot) not in (tag, source_tag):
+        lines = translate_lines(translator, lines, source, pivot, None, settings, batch_tokens, first_line)
+        source_tag = vocabulary.tag(pivot)
 
     sentences = vocabulary.encode(lines)
     for number, sentence in enumerate(sentences, first_line):
@@ -100,12 +108,13 @@ def translate_lines(
     order = sorted((i for i, sentence in enumerate(sentences) if sentence), key=lambda i: len(sentences[i]))
     advance(len(lines) - len(order))
     results, banned = [""] * len(lines), vocabulary.never_output()
+    prefix = decoder_prefix(scheme, tag)
     for run in cut_by_tokens(np.array([len(sentences[i]) + 2 for i in order], np.int64), batch_tokens):
-        sources = [[tag, *sentences[i], EOS] for i in order[run]]
+        sources = [tagged_source(scheme, sentences[i], source_tag, tag) for i in order[run]]
         limits = [min(3 * len(sentences[i]) + 10, longest) for i in order[run]]
         try:
             with autocast(network.device, translator._dtype):
-                outputs = beam_search(network, sources, limits, banned, settings.beam, settings.length_penalty)
+                outputs = beam_search(network, sources, limits, banned, settings.beam, settings.length_penalty, prefix)
         except torch.OutOfMemoryError as error:
             raise MnmtError(f"out of memory with batch_tokens = {batch_tokens}; lower it. ({error})") from None
         if not all(outputs):

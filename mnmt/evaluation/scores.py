@@ -62,21 +62,24 @@ def evaluate(
     """With `pivot`, the zero-shot directions that do not touch that language go through it."""
     tests = _read_directions(bitexts)
     for language in [language for direction in tests for language in direction] + ([pivot] if pivot else []):
-        translator.translate([], to=language)  # an unknown language fails now, not after the others are decoded
+        translator.translate([], to=language, source=language)  # an unknown one fails before any is decoded
     scorers, judge = {target: Scorer(target, moses) for _, target in tests}, LanguageJudge(translator.languages)
-    done: dict[tuple[str, tuple[str, ...]], list[str]] = {}  # a multi-way set asks for the pivot's lines many times
+    done: dict[object, list[str]] = {}  # a multi-way set asks for the pivot's lines many times
 
-    def translate(lines: list[str], to: str) -> list[str]:
-        if (to, tuple(lines)) not in done:
-            done[to, tuple(lines)] = translate_lines(translator, lines, to, None, decoding, batch_tokens)
-        return done[to, tuple(lines)]
+    def translate(lines: list[str], source: str, to: str) -> list[str]:
+        if (key := (source, to, tuple(lines))) not in done:
+            done[key] = translate_lines(translator, lines, source, to, None, decoding, batch_tokens)
+        return done[key]
 
     scores = []
     with progress_bar() as bar:
         for (source, target), (lines, references) in bar.track(tests.items(), description="directions"):
             supervised = f"{source}-{target}" in translator.directions
             pivoted = not supervised and pivot not in (None, source, target)
-            output = translate(translate(lines, pivot) if pivot and pivoted else lines, target)
+            if pivot and pivoted:
+                output = translate(translate(lines, source, pivot), pivot, target)
+            else:
+                output = translate(lines, source, target)
             (bleu, bleu_signature), (chrf, chrf_signature) = (
                 score(output, references) for score in (scorers[target].bleu, scorers[target].chrf)
             )

@@ -11,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from mnmt.data.batching import cut_by_tokens
-from mnmt.data.vocabulary import EOS
+from mnmt.data.prepared import Integers
 from mnmt.errors import MnmtError, import_extra
 from mnmt.mining._files import write_embeddings
 from mnmt.model.devices import autocast, choose_dtype
 from mnmt.model.folder import CARD, Model
 from mnmt.model.packing import Packed
+from mnmt.model.tags import tagged_source
+from mnmt.model.transformer import Transformer
 from mnmt.terminal import progress_bar
 
 Embeddings = NDArray[np.float32]
@@ -27,7 +29,15 @@ _BLOCK = 4096  # lines that are sorted by length together
 @dataclasses.dataclass(frozen=True)
 class Encoder:
     dim: int
-    encode: Callable[[list[str]], Embeddings]
+    function: Callable[[list[str], str | None], Embeddings]  # of some lines and their language
+    language: str | None = None
+
+    def of(self, language: str | None) -> "Encoder":
+        """For text in this language, which matters only to a model with mBART's tags."""
+        return dataclasses.replace(self, language=language)
+
+    def encode(self, lines: list[str]) -> Embeddings:
+        return self.function(lines, self.language)
 
     def blocks(self, lines: Sequence[str], name: str, progress: bool = True) -> Iterator[Embeddings]:
         """A row for each line. A blank line's is zero."""
@@ -55,34 +65,45 @@ def load_encoder(name: str, device: torch.device, precision: str, pooling: str, 
     """`name` is a folder, or a model on the Hugging Face Hub. `pooling` and `tag` are for our own models."""
     folder, dtype = Path(name).expanduser(), choose_dtype(precision, device)
     if (folder / CARD).exists() or any(folder.glob(f"*/{CARD}")):
-        return _ours(Model.load(folder), device, dtype, pooling, tag)
+        return model_encoder(Model.load(folder), device, dtype, pooling, tag)
     return _sentence_transformer(folder if folder.is_dir() else _download(name), device, dtype)
 
 
-def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, language: str | None) -> Encoder:
-    """Every language gets the same tag, or the tag alone would set the languages apart."""
+def model_encoder(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
+    """With our tags every language gets the same one, or that alone would set them apart. With mBART's, its own."""
     vocabulary, network = model.vocabulary, model.network.to(device)
-    tag = vocabulary.tag(language or ("en" if "en" in vocabulary.languages else vocabulary.languages[0]))
-    longest, width = network.max_length, network.settings.width
+    to = vocabulary.tag(tag or ("en" if "en" in vocabulary.languages else vocabulary.languages[0]))
+    longest, width, scheme = network.max_length, network.settings.width, network.settings.tags
 
-    @torch.inference_mode()
-    def encode(lines: list[str]) -> Embeddings:
+    def encode(lines: list[str], language: str | None) -> Embeddings:
+        own = to
+        if scheme != "target" and tag is None:
+            if language is None:
+                raise MnmtError(
+                    "this model has mBART's tags, so it must be told the text's language: give --tag to embed, "
+                    "or --src-lang and --trg-lang to mine"
+                )
+            own = vocabulary.tag(language)
         pieces = vocabulary.encode(lines)
         if any(len(sentence) > longest for sentence in pieces):
             warnings.warn(f"some lines have more than {longest} pieces; only the first are embedded", stacklevel=1)
-        sources = [[tag, *sentence[:longest], EOS] for sentence in pieces]
-        lengths, rows = np.fromiter(map(len, sources), np.int64), np.empty((len(lines), width), np.float32)
-        order = lengths.argsort(kind="stable")
-        for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
-            packed = Packed.of([sources[i] for i in order[run]], device)
-            with autocast(device, dtype):
-                states = packed.pad(network.encode(packed)).float()  # the padding repeats the last state
-            mask = packed.mask[..., None]
-            pooled = states.amax(1) if pooling == "max" else (states * mask).sum(1) / mask.sum(1)
-            rows[order[run]] = pooled.cpu().numpy()
-        return rows
+        sources = [tagged_source(scheme, sentence[:longest], own, to) for sentence in pieces]
+        return pooled_states(network, sources, dtype, pooling)
 
     return Encoder(width, encode)
+
+
+@torch.inference_mode()
+def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torch.dtype, pooling: str) -> Embeddings:
+    device, lengths = network.device, np.fromiter(map(len, sources), np.int64)
+    order, rows = lengths.argsort(kind="stable"), np.empty((len(sources), network.settings.width), np.float32)
+    for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
+        packed = Packed.of([sources[i] for i in order[run]], device)
+        with autocast(device, dtype):
+            states = network.encode(packed)
+        sizes = packed.mask.sum(1)
+        rows[order[run]] = torch.segment_reduce(states.float(), pooling, lengths=sizes, unsafe=True).cpu().numpy()
+    return rows
 
 
 def _download(name: str) -> Path:
@@ -110,8 +131,8 @@ def _sentence_transformer(folder: Path, device: torch.device, dtype: torch.dtype
     except (OSError, ValueError) as error:
         raise MnmtError(f"could not load {folder}: {error}") from None
 
-    def encode(lines: list[str]) -> Embeddings:
+    def encode(lines: list[str], _: str | None) -> Embeddings:
         with autocast(device, dtype):
             return model.encode(lines, batch_size=32 if device.type == "cpu" else 128, show_progress_bar=False)
 
-    return Encoder(encode(["a"]).shape[1], encode)
+    return Encoder(encode(["a"], None).shape[1], encode)

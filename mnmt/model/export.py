@@ -21,19 +21,28 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
     network: Any = model.network.requires_grad_(False)
     settings = model.card.model
     spec = ctranslate2.specs.TransformerSpec.from_config(
-        (settings.encoder_layers, settings.decoder_layers), settings.heads, pre_norm=settings.norm == "pre"
+        (settings.encoder_layers, settings.decoder_layers),
+        settings.heads,
+        pre_norm=settings.norm == "pre",
+        activation=getattr(ctranslate2.specs.Activation, settings.activation.upper()),
+        layernorm_embedding=settings.embedding_norm,
     )
 
     embedding = network.embedding.weight.numpy()
     spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
     # The bias rules out the pieces that our own search never outputs. It stays finite in float16.
     never = torch.tensor(model.vocabulary.never_output())
-    spec.decoder.projection.bias = torch.zeros(len(embedding)).index_fill(0, never, -1e4).numpy()
-    for stack, layers, norm in (
-        (spec.encoder, network.encoder, network.encoder_norm),
-        (spec.decoder, network.decoder, network.decoder_norm),
+    bias = network.output_bias if settings.output_bias else torch.zeros(len(embedding))
+    spec.decoder.projection.bias = bias.index_fill(0, never, -1e4).numpy()
+    for stack, entry, layers, norm in (
+        (spec.encoder, network.encoder_input, network.encoder, network.encoder_norm),
+        (spec.decoder, network.decoder_input, network.decoder, network.decoder_norm),
     ):
-        stack.position_encodings.encodings = sinusoids(max(network.max_length + 2, _POSITIONS), settings.width).numpy()
+        rows = torch.arange(max(len(entry.positions), _POSITIONS)).clamp(max=len(entry.positions) - 1)
+        table = entry.positions[rows] if settings.learned_positions else sinusoids(len(rows), settings.width)
+        stack.position_encodings.encodings, stack.scale_embeddings = table.numpy(), settings.scale_embedding
+        if settings.embedding_norm:
+            _copy_norm(stack.layernorm_embedding, entry.norm)
         if settings.norm == "pre":
             _copy_norm(stack.layer_norm, norm)
         for to, layer in zip(stack.layer, layers, strict=True):
@@ -44,8 +53,10 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
 
     spec.register_source_vocabulary(model.vocabulary.pieces)
     spec.register_target_vocabulary(model.vocabulary.pieces)
-    spec.config.bos_token = spec.config.decoder_start_token = "</s>"
-    spec.config.add_source_eos = True
+    spec.config.bos_token = "</s>"
+    # With mBART's tags the caller places the source's </s>, and gives the target's tag as a prefix.
+    spec.config.decoder_start_token = None if settings.tags == "mbart25" else "</s>"
+    spec.config.add_source_eos = settings.tags == "target"
     spec.config.layer_norm_epsilon = network.encoder[0].ffn.norm.eps
     spec.validate()
     try:

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mnmt import storage
+from mnmt.data.text import digest
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.transformer import ModelSettings, Transformer
@@ -30,6 +31,19 @@ class Card(Settings):
     decoding: DecodingSettings
 
 
+def read_card(folder: Path) -> Card:
+    if not (folder / CARD).is_file():
+        inside = sorted(str(path.parent) for path in folder.glob(f"*/{CARD}"))
+        raise MnmtError(
+            f"{folder} is not a model: it has no {CARD}" + (f". Try {' or '.join(inside)}." if inside else "")
+        )
+    return validate(Card, storage.read_json(folder / CARD, "model"), folder / CARD)
+
+
+def weights_digest(folder: Path) -> str:
+    return digest(folder / WEIGHTS)
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     card: Card
@@ -42,12 +56,7 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path) -> "Model":
-        if not (folder / CARD).is_file():
-            inside = sorted(str(path.parent) for path in folder.glob(f"*/{CARD}"))
-            raise MnmtError(
-                f"{folder} is not a model: it has no {CARD}" + (f". Try {' or '.join(inside)}." if inside else "")
-            )
-        card = validate(Card, storage.read_json(folder / CARD, "model"), folder / CARD)
+        card = read_card(folder)
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = cls.new(card, Vocabulary.load(folder))
         model.set_weights(storage.read_tensors(folder / WEIGHTS), folder / WEIGHTS)

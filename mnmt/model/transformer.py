@@ -7,12 +7,13 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from mnmt.model.dropout import dropout
-from mnmt.model.linear import Linear
+from mnmt.model.linear import Linear, linear
 from mnmt.model.packing import Packed
+from mnmt.model.tags import Scheme
 from mnmt.settings import Settings
 
 
@@ -24,6 +25,12 @@ class ModelSettings(Settings):
     decoder_layers: PositiveInt = 6
     norm: Literal["pre", "post"] = "pre"
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    activation: Literal["relu", "gelu"] = "relu"
+    learned_positions: NonNegativeInt = 0  # the rows of each stack's table. 0: sinusoids
+    scale_embedding: bool = True
+    embedding_norm: bool = False
+    output_bias: bool = False
+    tags: Scheme = "target"
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSettings":
@@ -121,7 +128,28 @@ class FeedForward(Block):
         self.up = Linear(settings.width, settings.ffn)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.residual(x, lambda x: self.up(x).relu_())
+        activation = F.gelu if self.settings.activation == "gelu" else torch.relu_
+        return self.residual(x, lambda x: activation(self.up(x)))
+
+
+class Input(nn.Module):
+    """What a stack does to its tokens' embeddings."""
+
+    positions: Tensor
+
+    def __init__(self, settings: ModelSettings, max_length: int) -> None:
+        super().__init__()
+        self.settings, self.scale = settings, math.sqrt(settings.width) if settings.scale_embedding else 1.0
+        if settings.learned_positions:
+            self.positions = nn.Parameter(torch.randn(settings.learned_positions, settings.width) * 0.02 * self.scale)
+        else:
+            self.register_buffer("positions", sinusoids(max_length + 2, settings.width), persistent=False)
+        self.norm = nn.LayerNorm(settings.width) if settings.embedding_norm else nn.Identity()
+
+    def forward(self, embedded: Tensor, places: Tensor | int) -> Tensor:
+        positions = self.positions[places] if isinstance(places, int) else F.embedding(places, self.positions)
+        x = self.norm(torch.add(positions, embedded, alpha=self.scale))
+        return dropout(x, self.settings.dropout * self.training)
 
 
 class EncoderLayer(nn.Module):
@@ -147,8 +175,6 @@ class DecoderLayer(nn.Module):
 
 
 class Transformer(nn.Module):
-    position_table: Tensor
-
     def __init__(self, settings: ModelSettings, vocab_size: int, max_length: int) -> None:
         """`max_length` is a sentence's most pieces, without its tag and `</s>`."""
         super().__init__()
@@ -159,7 +185,8 @@ class Transformer(nn.Module):
         self.encoder_norm, self.decoder_norm = (
             nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity() for _ in range(2)
         )
-        self.register_buffer("position_table", sinusoids(max_length + 2, settings.width), persistent=False)
+        self.encoder_input, self.decoder_input = Input(settings, max_length), Input(settings, max_length)
+        self.output_bias = nn.Parameter(torch.zeros(vocab_size)) if settings.output_bias else None
 
         nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)
         for module in self.modules():
@@ -169,21 +196,20 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.position_table.device
+        return self.embedding.weight.device
 
-    def embed(self, tokens: Tensor, positions: Tensor | int) -> Tensor:
-        x = torch.add(self.position_table[positions], self.embedding(tokens), alpha=math.sqrt(self.settings.width))
-        return dropout(x, self.settings.dropout * self.training)
+    def logits(self, states: Tensor) -> Tensor:
+        return linear(states, self.embedding.weight, self.output_bias)
 
     def encode(self, source: Packed) -> Tensor:
-        x = self.embed(source.tokens, source.positions)
+        x = self.encoder_input(self.embedding(source.tokens), source.positions)
         for layer in self.encoder:
             x = layer(x, source)
         return self.encoder_norm(x)
 
     def forward(self, source: Packed, previous: Packed) -> Tensor:
-        """The decoder's last states. Their logits are `states @ embedding.weight.T`, which is left to the loss."""
-        memory, x = self.encode(source), self.embed(previous.tokens, previous.positions)
+        """The decoder's last states. Their `logits` are left to the loss, which never holds them all."""
+        memory, x = self.encode(source), self.decoder_input(self.embedding(previous.tokens), previous.positions)
         for layer in self.decoder:
             x = layer(x, previous, memory, source)
         return self.decoder_norm(x)

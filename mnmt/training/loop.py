@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mnmt import storage
 from mnmt.data.batching import Position, Selection, training_batches, validation_batches
-from mnmt.data.prepared import PreparedData, Stream
+from mnmt.data.noise import add_noise
+from mnmt.data.prepared import PreparedData, Stream, TextStream
 from mnmt.errors import MnmtError
 from mnmt.model.devices import autocast, choose_dtype
 from mnmt.model.folder import Model
@@ -24,7 +25,7 @@ from mnmt.training import checkpoint
 from mnmt.training.journal import Record, open_journal
 from mnmt.training.objective import Batch, Objective, make_batch
 from mnmt.training.optimizer import Optimizer, diverged, learning_rate
-from mnmt.training.recipe import Recipe
+from mnmt.training.recipe import Recipe, Stage
 from mnmt.world import World
 
 
@@ -37,7 +38,9 @@ class StageTrainer:
             model,
             world,
         )
-        self.streams, self.valid_streams = data.streams("train"), data.streams("valid")
+        translates, denoises = self.stage.denoising < 1, self.stage.denoising > 0
+        self.streams = data.streams("train") * translates + data.text_streams("train") * denoises
+        self.valid_streams = data.streams("valid") if translates else data.text_streams("valid")
         self.dtype = choose_dtype(self.stage.precision, world.device)
         self.objective = Objective(model.network.to(world.device), self.stage)
         self.optimizer = Optimizer(model.network, self.stage, self.dtype)
@@ -57,7 +60,7 @@ class StageTrainer:
             with world.together():
                 if world.leads:
                     console.print(
-                        f"{self.folder.name}: {stage.objective} from update {progress.update}, "
+                        f"{self.folder.name}: {stage.task} from update {progress.update}, "
                         f"in {self.dtype} on {world.size} × {world.device.type}"
                     )
                     record = stack.enter_context(open_journal(self.folder, progress.update))
@@ -68,19 +71,16 @@ class StageTrainer:
     def _begin(self) -> None:
         """A checkpoint before the first update, which records the settings and is there to go back to."""
         stored, stage = self.stored and self.stored.stage, self.stage
-        if (
-            stored
-            and self.progress.best_loss is not None
-            and (stored.label_smoothing, stored.smoothing) != (stage.label_smoothing, stage.smoothing)
-        ):
+        if stored and self.progress.best_loss is not None and _measure(stored) != _measure(stage):
             best = Objective(Model.load(self.folder).network.to(self.world.device), stage)
             self.progress.best_loss = self._validation_losses(best)["ce"]  # so that later ones compare with it
         self._save()
 
     def _train(self, record: Record) -> None:
         stage, progress, world = self.stage, self.progress, self.world
+        temperature, seed = self.recipe.data.temperature, self.recipe.seed
         batches = training_batches(
-            self.streams, stage.batch_tokens, self.recipe.data.temperature, self.recipe.seed, progress.position
+            self.streams, stage.batch_tokens, temperature, seed, progress.position, stage.denoising
         )
         wrapped = world.data_parallel(self.objective)
         with progress_bar(world.leads) as bar:
@@ -125,11 +125,12 @@ class StageTrainer:
         self.objective.train()
 
         def forward(position: Position, selection: Selection) -> Tensor:
-            # A batch's dropout does not depend on which process has it, or on a restart.
-            torch.manual_seed(int(np.random.SeedSequence((self.recipe.seed, *position)).generate_state(1)[0]))
+            # A batch's dropout and noise do not depend on which process has it, or on a restart.
+            seed = int(np.random.SeedSequence((self.recipe.seed, *position)).generate_state(1)[0])
+            torch.manual_seed(seed)
             with autocast(world.device, self.dtype):
                 loss, stats = (wrapped or self.objective)(
-                    self._batch(self.streams, selection, self.stage.objective), normalizer
+                    self._batch(self.streams, selection, self.stage.objective, seed), normalizer
                 )
             sums.append(torch.cat([loss.detach()[None], stats]))
             return loss
@@ -152,8 +153,8 @@ class StageTrainer:
         sums = torch.zeros(5, dtype=torch.float64, device=world.device)
         objective.eval()
         with world.together(), self._explaining_memory(), torch.no_grad(), autocast(world.device, self.dtype):
-            for selection in batches[world.rank :: world.size]:
-                sums += objective(self._batch(self.valid_streams, selection, "ce"), 1)[1]
+            for seed, selection in list(enumerate(batches))[world.rank :: world.size]:
+                sums += objective(self._batch(self.valid_streams, selection, "ce", seed), 1)[1]
         values = _per_token(world.total(sums))
         if not math.isfinite(values["ce"]):
             raise diverged(f"the validation loss is {values['ce']} after update {self.progress.update}")
@@ -193,11 +194,18 @@ class StageTrainer:
             if self.world.leads:
                 checkpoint.save(self.folder, self.model, self.optimizer, self.progress)
 
-    def _batch(self, streams: Sequence[Stream], selection: Selection, objective: str) -> Batch:
-        chosen = zip(selection.streams.tolist(), selection.pairs.tolist(), strict=True)
-        return make_batch(
-            [(streams[i].tag, *streams[i].pair(pair)) for i, pair in chosen], objective, self.world.device
-        )
+    def _batch(self, streams: Sequence[Stream], selection: Selection, objective: str, seed: int) -> Batch:
+        vocabulary, card = self.model.vocabulary, self.model.card
+        owners = [streams[i] for i in selection.streams.tolist()]
+        pairs = [stream.pair(i) for stream, i in zip(owners, selection.pairs.tolist(), strict=True)]
+        if isinstance(owners[0], TextStream):
+            noised = add_noise([y for _, y in pairs], self.stage.noise, vocabulary, np.random.default_rng(seed))
+            pairs, objective = [(x[: card.max_length], y) for x, (_, y) in zip(noised, pairs, strict=True)], "ce"
+        examples = [
+            (vocabulary.tag(stream.source), vocabulary.tag(stream.target), x, y)
+            for stream, (x, y) in zip(owners, pairs, strict=True)
+        ]
+        return make_batch(examples, objective, card.model.tags, self.world.device)
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:
@@ -208,6 +216,11 @@ class StageTrainer:
                 f"out of memory with batch_tokens = {self.stage.batch_tokens}. Halve it, double accumulate, and run "
                 f"again with --allow-changes to resume. ({error})"
             ) from None
+
+
+def _measure(stage: Stage) -> tuple[object, ...]:
+    """The settings that the validation loss depends on."""
+    return stage.label_smoothing, stage.smoothing, stage.denoising == 1 and (stage.noise, stage.batch_tokens)
 
 
 def _per_token(totals: Sequence[float]) -> dict[str, float]:

@@ -11,31 +11,35 @@ from torch import Tensor, nn
 from mnmt import losses
 from mnmt.data.vocabulary import EOS
 from mnmt.model.packing import Packed
+from mnmt.model.tags import Scheme, decoder_prefix, tagged_source
 from mnmt.model.transformer import Transformer
 from mnmt.training.recipe import Stage
 
-Example = tuple[int, Any, Any]  # the target language's tag, x, y
+Example = tuple[int, int, Any, Any]  # the source language's tag, the target's, x, y
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    source: Packed  # `<tag> x </s>`; for two passes, the second's sources follow
-    previous: Packed  # `</s> y`, once for each pass
+    source: Packed  # x, tagged; for two passes, the second's sources follow
+    previous: Packed  # the decoder's prefix and y, once for each pass
     target: Tensor  # `y </s>`, end to end, once
+    predicting: Tensor | None  # the states that have a target, unless all do: a tag is given, and never predicted
 
 
-def make_batch(examples: Sequence[Example], objective: str, device: torch.device) -> Batch:
-    sources = [np.concatenate(([tag], x, [EOS])) for tag, x, _ in examples]
-    previous = [np.concatenate(([EOS], y)) for _, _, y in examples]
-    target = np.roll(np.concatenate(previous, dtype=np.int64), -1)  # each sentence's </s> is the next one's start
+def make_batch(examples: Sequence[Example], objective: str, scheme: Scheme, device: torch.device) -> Batch:
+    sources = [tagged_source(scheme, x, source, to) for source, to, x, _ in examples]
+    previous = [np.concatenate((decoder_prefix(scheme, to), y)) for _, to, _, y in examples]
+    target = np.concatenate([part for *_, y in examples for part in (y, [EOS])], dtype=np.int64)
     if objective != "ce":
-        sources += (
-            [np.concatenate(([tag], y, [EOS])) for tag, _, y in examples] if objective == "crossconst" else sources
-        )
+        copies = (tagged_source(scheme, y, to, to) for _, to, _, y in examples)
+        sources += list(copies) if objective == "crossconst" else sources
         previous *= 2
-    return Batch(
-        Packed.of(sources, device), Packed.of(previous, device), torch.from_numpy(target).to(device, non_blocking=True)
-    )
+    predicting = None
+    if given := len(decoder_prefix(scheme, 0)) - 1:
+        places = np.concatenate([np.arange(len(each)) for each in previous])
+        predicting = torch.from_numpy(np.flatnonzero(places >= given)).to(device, non_blocking=True)
+    on_device = torch.from_numpy(target).to(device, non_blocking=True)
+    return Batch(Packed.of(sources, device), Packed.of(previous, device), on_device, predicting)
 
 
 class Objective(nn.Module):
@@ -49,7 +53,10 @@ class Objective(nn.Module):
         """The loss, and the sums [NLL, smoothed CE, KL, correct tokens, tokens]. A batch of one pass gets plain CE."""
         stage, weight = self.stage, self.network.embedding.weight
         states = self.network(batch.source, batch.previous)
+        if batch.predicting is not None:
+            states = states.index_select(0, batch.predicting)
         options: dict[str, Any] = {
+            "bias": self.network.output_bias,
             "label_smoothing": stage.label_smoothing,
             "smoothing": stage.smoothing,
             "ignore_index": None,  # there is no padding, so the loss need not wait for the host

@@ -7,10 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from mnmt import storage
-from mnmt.data.corpus import DataSettings
+from mnmt.data.corpus import DataSettings, Pair
+from mnmt.data.noise import NoiseSettings
 from mnmt.data.text import read_lines
 from mnmt.errors import MnmtError
 from mnmt.model.devices import Precision
@@ -24,6 +33,7 @@ else:
     import tomli as tomllib
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
 
 class Stage(Settings):
@@ -33,6 +43,8 @@ class Stage(Settings):
     stop_gradient: bool = False
     label_smoothing: Fraction = 0.1
     smoothing: Literal["torch", "fairseq"] = "fairseq"
+    denoising: float = Field(default=0.0, ge=0, le=1)  # the share of examples that are monolingual
+    noise: NoiseSettings = NoiseSettings()
 
     updates: PositiveInt = 100_000
     batch_tokens: PositiveInt = 4096
@@ -55,14 +67,49 @@ class Stage(Settings):
     log_every: PositiveInt = 100
     keep_snapshots: NonNegativeInt = 1
 
+    @property
+    def task(self) -> str:
+        return "denoising" if self.denoising == 1 else self.objective + " with denoising" * (self.denoising > 0)
+
+
+class Criss(Settings):
+    """Rounds of mining and training. A list gives a value for each round, and its last holds from there on."""
+
+    pairs: list[Pair] = Field(min_length=1)
+    rounds: int = Field(default=3, ge=1, le=100)
+    encoder: str | None = None  # for the first round
+    pooling: Literal["mean", "max"] = "mean"
+    whiten: bool = False
+    k: int = Field(default=4, ge=1, le=256)
+    threshold: Annotated[list[NonNegativeFloat], Field(min_length=1), _ONE_OR_MORE] = [1.06]
+    max_pairs: Annotated[list[PositiveInt], _ONE_OR_MORE] = []
+    min_pairs: int = Field(default=100, ge=2)
+    approximate: bool = False
+    gold: str | None = None
+    training: Stage = Stage()
+
+    @model_validator(mode="after")
+    def _check(self) -> "Criss":
+        if len({frozenset(pair.split("-")) for pair in self.pairs}) < len(self.pairs):
+            raise ValueError("pairs names two languages twice; each pair is mined once and trained in both directions")
+        if min(self.max_pairs, default=self.min_pairs) < self.min_pairs:
+            raise ValueError(f"max_pairs = {min(self.max_pairs)} is less than min_pairs = {self.min_pairs}")
+        if self.gold is not None and "{pair}" not in self.gold and len(self.pairs) > 1:
+            raise ValueError(f"gold = {self.gold!r} needs {{pair}}, since there are several pairs")
+        if self.training.denoising == 1:
+            raise ValueError("training.denoising = 1 would leave no share for the mined pairs")
+        return self
+
 
 class Recipe(Settings):
     folded_keys = ("training", "version")  # parse_recipe has dealt with these
 
     seed: int = Field(1, ge=0, lt=2**63)
+    initial_model: Path | None = None  # gives the vocabulary, the shape, and the weights of stages with no start_from
     data: DataSettings
     model: ModelSettings = ModelSettings()
-    stages: dict[str, Stage] = Field(min_length=1)
+    stages: dict[str, Stage] = {}
+    criss: Criss | None = None
     decoding: DecodingSettings = DecodingSettings()
 
     @model_validator(mode="after")
@@ -78,7 +125,25 @@ class Recipe(Settings):
                     f"stages.{name}.start_from = {stage.start_from!r} is not an earlier stage "
                     f"({', '.join(earlier) or 'there is none'})"
                 )
+            for key in ("monolingual",) * (stage.denoising > 0) + ("train", "valid") * (stage.denoising < 1):
+                if not getattr(self.data, key):
+                    raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
             earlier.append(name)
+        return self
+
+    @model_validator(mode="after")
+    def _check_criss(self) -> "Recipe":
+        if self.criss is None:
+            return self
+        languages = {language for corpus in self.data.monolingual for language in corpus.languages}
+        for pair in self.criss.pairs:
+            if lacking := set(pair.split("-")) - languages:
+                raise ValueError(f"criss.pairs has {pair}, but data.monolingual has no {min(lacking)}")
+        for place, name in enumerate(self.stages, 1):
+            if re.fullmatch(r"final|text|round-\d+", name) or (name == "start" and place < len(self.stages)):
+                raise ValueError(f"stages.{name}: CRISS writes a folder of that name; only the last stage may be start")
+        if (origin := self.criss.training.start_from) is not None and origin not in self.stages:
+            raise ValueError(f"criss.training.start_from = {origin!r} is not a stage")
         return self
 
 
@@ -98,20 +163,30 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
 
     shared = values.pop("training", {})
     validate(Stage, shared, f"{origin}: training")
-    if isinstance(stages := values.get("stages"), dict):
-        values["stages"] = {name: shared | own if isinstance(own, dict) else own for name, own in stages.items()}
-        for name, own in stages.items():
-            is_ce = isinstance(own, dict) and (shared | own).get("objective", "ce") == "ce"
-            if is_ce and (own.get("alpha") or own.get("stop_gradient")):
-                raise MnmtError(
-                    f'{origin}: stages.{name} sets alpha or stop_gradient, which objective = "ce" does not use'
-                )
+    tables = _stage_tables(values)
+    for name, own in tables.items():
+        if (shared | own).get("objective", "ce") == "ce" and (own.get("alpha") or own.get("stop_gradient")):
+            raise MnmtError(f'{origin}: {name} sets alpha or stop_gradient, which objective = "ce" does not use')
+        if isinstance(own.get("noise"), dict):
+            own["noise"] = shared.get("noise", {}) | own["noise"]
+        own |= shared | own
     recipe = validate(Recipe, values, origin)
+    if not recipe.stages and not (recipe.criss and recipe.initial_model):
+        raise MnmtError(f"{origin} has no stages; add [stages.NAME]" + ", or an initial_model" * bool(recipe.criss))
     if (shared.get("alpha") or shared.get("stop_gradient")) and all(
-        s.objective == "ce" for s in recipe.stages.values()
+        own.get("objective", "ce") == "ce" for own in tables.values()
     ):
         raise MnmtError(f'{origin}: training sets alpha or stop_gradient, but every stage has objective = "ce"')
     return recipe
+
+
+def _stage_tables(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The tables that [training] is the default for, by their dotted names."""
+    stages, criss = values.get("stages"), values.get("criss")
+    tables = {f"stages.{name}": own for name, own in stages.items()} if isinstance(stages, dict) else {}
+    if isinstance(criss, dict):
+        tables["criss.training"] = criss.setdefault("training", {})
+    return {name: own for name, own in tables.items() if isinstance(own, dict)}
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
@@ -137,6 +212,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
         raise MnmtError(
             f"the override {override!r} names no key; entries of a list are numbered, as in data.train.0.files"
         ) from None
-    if tables == ["training"]:  # what is typed beats what the file says of single stages
-        for stage in stages.values():
-            stage.pop(last, None)
+    if tables[:1] == ["training"]:  # what is typed beats what the file says of single stages
+        for stage in _stage_tables(values).values():
+            if isinstance(own := stage.get(tables[-1]) if tables[1:] else stage, dict):
+                own.pop(last, None)

@@ -10,8 +10,10 @@ import torch
 from mnmt import storage, world
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
+from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
-from mnmt.model.folder import CARD, Card, Model
+from mnmt.model.folder import CARD, Card, Model, read_card
+from mnmt.settings import differences
 from mnmt.terminal import console
 from mnmt.training import checkpoint, run_folder
 from mnmt.training.loop import StageTrainer
@@ -20,11 +22,11 @@ from mnmt.training.recipe import Recipe
 
 def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool = False) -> None:
     """Learns the vocabulary and encodes the text into `out`/data. `train` does this itself if it is not done."""
-    out = Path(out)
+    out, recipe = Path(out), _checked(recipe)
     run_folder.claim(recipe, out)
     with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
-        prepare_data(recipe.data, out / "data")
+        prepare_data(recipe.data, out / "data", Vocabulary.load(recipe.initial_model) if recipe.initial_model else None)
         run_folder.write_recipe(recipe, out)
 
 
@@ -41,7 +43,7 @@ def train(
     Each stage leaves its best model in `out`/NAME. `allow_changes` lets a stage that has begun go on with other
     settings. Under `torchrun`, every process calls this, and all must see the same `out`.
     """
-    out = Path(out)
+    out, recipe = Path(out), _checked(recipe)
     if unknown := [name for name in stages if name not in recipe.stages]:
         raise MnmtError(f"there is no stage {unknown[0]!r}; the recipe has {', '.join(recipe.stages)}")
     with world.join(device) as processes:
@@ -51,6 +53,26 @@ def train(
         for name in recipe.stages:
             if name in stages or not stages:
                 _train_stage(recipe, out / name, processes, allow_changes)
+
+
+def _checked(recipe: Recipe) -> Recipe:
+    if recipe.criss is not None:
+        raise MnmtError("this recipe has [criss], so run it with `mnmt criss`")
+    return with_initial_shape(recipe)
+
+
+def with_initial_shape(recipe: Recipe) -> Recipe:
+    """With an initial model, [model] is that model's, but for the dropout."""
+    if recipe.initial_model is not None:
+        folder, given = recipe.initial_model.expanduser().absolute(), recipe.model.model_dump(exclude_unset=True)
+        shape = read_card(folder).model
+        shape = shape.model_copy(update={"dropout": given.get("dropout", shape.dropout)})
+        if changes := differences(shape.model_dump(), shape.model_dump() | given, "model"):
+            raise MnmtError(f"the shape is that of {folder}, so [model] cannot change it: {'; '.join(changes)}")
+        recipe = recipe.model_copy(update={"model": shape, "initial_model": folder})
+    if 0 < (positions := recipe.model.learned_positions) < recipe.data.max_length + 2:
+        raise MnmtError(f"the model has {positions} positions, so data.max_length can be {positions - 2} at most")
+    return recipe
 
 
 def _train_stage(recipe: Recipe, folder: Path, processes: world.World, allow_changes: bool) -> None:
@@ -85,8 +107,8 @@ def _outcome(trainer: StageTrainer | None) -> str:
 
 
 def _first_model(recipe: Recipe, folder: Path, data: PreparedData) -> Model:
-    """Fresh, or with the best weights of the stage that this one starts from."""
-    directions = sorted({f"{stream.source}-{stream.target}" for stream in data.streams("train")})
+    """Fresh, or with the initial model's weights, or with the best of the stage that this one starts from."""
+    directions = _directions(recipe, folder.name, data)
     card = Card(model=recipe.model, max_length=recipe.data.max_length, directions=directions, decoding=recipe.decoding)
     torch.manual_seed(recipe.seed)
     model, parent = Model.new(card, data.vocabulary), recipe.stages[folder.name].start_from
@@ -98,7 +120,18 @@ def _first_model(recipe: Recipe, folder: Path, data: PreparedData) -> Model:
         if not (stored.progress.has_finished(stored.stage) if stored else (origin / CARD).exists()):
             raise MnmtError(f"stage {folder.name} starts from {parent}, which has not finished; train that first")
         model.set_weights(_load_like(model, origin).network.state_dict(), origin)
+    elif recipe.initial_model is not None and not checkpoint.read_header(folder):
+        model.set_weights(_load_like(model, recipe.initial_model).network.state_dict(), recipe.initial_model)
     return model
+
+
+def _directions(recipe: Recipe, name: str | None, data: PreparedData) -> list[str]:
+    """Those that this stage, or anything that it starts from, has translated."""
+    if name is None:
+        return read_card(recipe.initial_model).directions if recipe.initial_model else []
+    stage = recipe.stages[name]
+    own = {f"{stream.source}-{stream.target}" for stream in data.streams("train") if stage.denoising < 1}
+    return sorted(own.union(_directions(recipe, stage.start_from, data)))
 
 
 def _load_like(model: Model, folder: Path) -> Model:

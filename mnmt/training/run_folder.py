@@ -1,18 +1,19 @@
 """A run's output folder: whose it is, and which recipe it was last given."""
 
 from pathlib import Path
+from typing import Any
 
 from mnmt import storage
-from mnmt.data.corpus import find_bitexts
+from mnmt.data.corpus import training_files
 from mnmt.errors import MnmtError
-from mnmt.model.folder import CARD
+from mnmt.model.folder import CARD, weights_digest
 from mnmt.settings import differences, validate
 from mnmt.terminal import console
 from mnmt.training import checkpoint
 from mnmt.training.recipe import Recipe, Stage
 
 FILE_NAME = "run.json"
-_HARMLESS = {"log_every", "save_every", "keep_snapshots"}  # these change no weight
+HARMLESS = {"log_every", "save_every", "keep_snapshots"}  # these change no weight
 
 
 def claim(recipe: Recipe, out: Path) -> None:
@@ -29,21 +30,22 @@ def read_recipe(out: Path) -> Recipe:
 def write_recipe(recipe: Recipe, out: Path) -> None:
     """Resuming needs no text, so a data folder that has none does not replace the one that `evaluate` will need."""
     folder = recipe.data.folder.expanduser().absolute()
-    if (out / "data").exists() and not find_bitexts(recipe.data.train, folder)[0].paths[0].exists():
+    if (out / "data").exists() and not training_files(recipe.data)[0].exists():
         console.print(f"warning: the text is not in {folder}; going on with the prepared data")
         folder = read_recipe(out).data.folder
     values = recipe.model_dump(mode="json")
     values["data"]["folder"] = str(folder)
-    storage.write_json(out / FILE_NAME, "run", {"recipe": values})
+    storage.write_json(out / FILE_NAME, "run", {"recipe": values, "initial_weights": _initial_weights(recipe)})
 
 
 def check_same_run(recipe: Recipe, out: Path, allow_changes: bool) -> None:
     if any(out.glob(f"*/{checkpoint.FILE_NAME}")) or any(out.glob(f"*/{CARD}")):
-        before, after = (
-            each.model_dump(mode="json", exclude={"stages": True, "decoding": True, "data": {"folder", "test"}})
-            for each in (read_recipe(out), recipe)
-        )
-        if changes := differences(before, after):
+        free: Any = dict.fromkeys(("stages", "decoding", "initial_model"), True) | {"data": {"folder", "test"}}
+        before, after = (each.model_dump(mode="json", exclude=free) for each in (read_recipe(out), recipe))
+        changes = differences(before, after)
+        if storage.read_json(out / FILE_NAME, "run").get("initial_weights") != _initial_weights(recipe):
+            changes.append("the weights of initial_model")
+        if changes:
             raise _another_run(out, changes, "")
     for name, stage in recipe.stages.items():
         check_same_stage(stage, out / name, allow_changes)
@@ -54,12 +56,17 @@ def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
     stored = checkpoint.read_header(folder)
     if stored is None:
         return
-    before, after = (each.model_dump(exclude=_HARMLESS) for each in (stored.stage, stage))
+    before, after = (each.model_dump(exclude=HARMLESS) for each in (stored.stage, stage))
     changes = differences(before, after, f"stages.{folder.name}")
     if stored.stage.start_from != stage.start_from:
         raise _another_run(folder.parent, changes, f", or remove {folder}")
     if changes and not allow_changes:
         raise _another_run(folder.parent, changes, ", or pass --allow-changes to go on with the new settings")
+
+
+def _initial_weights(recipe: Recipe) -> str | None:
+    """The initial model may move, so it is known by its weights."""
+    return weights_digest(recipe.initial_model) if recipe.initial_model else None
 
 
 def _another_run(out: Path, changes: list[str], alternative: str) -> MnmtError:

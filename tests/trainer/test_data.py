@@ -134,7 +134,7 @@ def test_shuffled_is_well_mixed_and_needs_no_memory():
 def make_streams(*sizes):
     rng = np.random.default_rng(0)
     offsets = [np.concatenate([[0], rng.integers(1, 30, 2 * size).cumsum()]) for size in sizes]
-    return [Stream("en", f"l{i}", 3, np.zeros(ends[-1]), ends, 0) for i, ends in enumerate(offsets)]
+    return [Stream("en", f"l{i}", np.zeros(ends[-1]), ends, 0) for i, ends in enumerate(offsets)]
 
 
 def first_windows(count, streams, temperature=1.0, start=(0, 0)):

@@ -31,7 +31,7 @@ def plain_logits(network, source, y):
     pre = network.settings.norm == "pre"
 
     def embed(tokens):
-        return 4 * network.embedding.weight[tokens].double() + network.position_table[: len(tokens)]
+        return 4 * network.embedding.weight[tokens].double() + network.encoder_input.positions[: len(tokens)]
 
     def call(kind, layer, *inputs, **options):
         parts = {"self_attn.in_proj_": [layer.attention.qkv], "self_attn.out_proj.": [layer.attention.out]}
@@ -75,8 +75,8 @@ def plain_logits(network, source, y):
 )
 def test_loss_and_gradients(norm, settings, ce_weights, kl_weights):
     network, stage = make_network(norm), Stage(**settings)
-    examples = [(tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
-    loss, sums = Objective(network, stage)(make_batch(examples, stage.objective, DEVICE), 7)
+    examples = [(0, tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
+    loss, sums = Objective(network, stage)(make_batch(examples, stage.objective, "target", DEVICE), 7)
 
     a = torch.cat([plain_logits(network, [tag, *x, EOS], y) for tag, x, y in EXAMPLES])
     b = (
@@ -109,7 +109,8 @@ def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected():
     for module in network.modules():
         if isinstance(module, nn.Linear | nn.LayerNorm):
             module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1]))
-    _, sums = Objective(network, Stage(objective="rdrop"))(make_batch(EXAMPLES, "rdrop", DEVICE), 1)
+    examples = [(0, *example) for example in EXAMPLES]
+    _, sums = Objective(network, Stage(objective="rdrop"))(make_batch(examples, "rdrop", "target", DEVICE), 1)
     assert sums[2] > 0.1
     assert rows == {(2 * 13,), (2 * 12,)}
 

@@ -8,11 +8,12 @@ import pytest
 
 import mnmt
 from mnmt import MnmtError
-from mnmt.data.corpus import Corpus, DataSettings, find_bitexts
+from mnmt.data.corpus import Corpus, DataSettings, Monolingual, find_bitexts
+from mnmt.data.noise import NoiseSettings
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
 from mnmt.training.optimizer import learning_rate
-from mnmt.training.recipe import Stage
+from mnmt.training.recipe import Criss, Recipe, Stage
 from tiny import RECIPE, log, make_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +36,10 @@ ROOT = Path(__file__).parents[2]
         ("data.train.5.files=x", "names no key"),
         ("version=2", "version 2"),
         ("stages.second=3", "stages.second: .*valid dictionary"),
+        ("stages.first.denoising=0.5", "stages.first has denoising = 0.5, so it needs data.monolingual"),
+        ("data.valid=[]", "stages.first has denoising = 0, so it needs data.valid"),
+        ("stages={}", "has no stages"),
+        ("training.noise.maks=0.5", "noise: unknown key 'maks'; did you mean 'mask'"),
         ("seed", "is not key=value"),
     ],
 )
@@ -48,6 +53,11 @@ def test_a_stage_overrides_the_shared_settings_and_the_command_line_overrides_bo
     path.write_bytes(b"\xef\xbb\xbf" + (RECIPE + "warmup = 9\nupdates = 7").replace("\n", "\r\n").encode())
     stages = mnmt.load_recipe(path, ["training.updates=3"]).stages.values()
     assert [(stage.warmup, stage.updates) for stage in stages] == [(4, 3), (9, 3)]
+
+
+def test_noise_settings_are_merged_key_by_key():
+    recipe = make_recipe(".", "stages.second.noise={mask = 0.1, span = 9}", "training.noise.span=2")
+    assert [(stage.noise.mask, stage.noise.span) for stage in recipe.stages.values()] == [(0.35, 2), (0.1, 2)]
 
 
 def test_schedules():
@@ -73,5 +83,5 @@ def test_each_recipe_starts_on_stand_in_files(tmp_path, name):
 
 def test_the_manual_lists_every_key():
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")))
-    kinds = (Corpus, DataSettings, ModelSettings, Stage, DecodingSettings)
+    kinds = (Recipe, Criss, NoiseSettings, Monolingual, Corpus, DataSettings, ModelSettings, Stage, DecodingSettings)
     assert {key for kind in kinds for key in kind.model_fields} <= documented

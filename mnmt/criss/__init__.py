@@ -1,0 +1,1 @@
+"""CRISS: mining and training in turns. docs/criss.md is the manual."""

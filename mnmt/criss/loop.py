@@ -1,0 +1,190 @@
+"""The loop. A step that has left its files is not done again, so the same call resumes."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mnmt import storage, world
+from mnmt.criss import pairs, report, text
+from mnmt.criss.record import Record
+from mnmt.data.corpus import Corpus, find_bitexts
+from mnmt.data.vocabulary import Vocabulary
+from mnmt.errors import MnmtError, import_extra
+from mnmt.mining._encoders import Encoder, load_encoder
+from mnmt.model.folder import Model, weights_digest
+from mnmt.settings import differences
+from mnmt.terminal import console
+from mnmt.training import run, run_folder
+from mnmt.training.recipe import Criss, Recipe
+
+_SEARCH = {"encoder", "pooling", "whiten", "k", "approximate"}  # with the model, what the candidates depend on
+
+
+def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> None:
+    if recipe.criss is None:
+        raise MnmtError("this recipe has no [criss]; add it, or run the recipe with `mnmt train`")
+    with world.join(device) as processes, contextlib.ExitStack() as locks:
+        loop = _Loop(run.with_initial_shape(recipe), recipe.criss, out.absolute(), processes, allow_changes)
+        loop.lead(lambda: loop.begin(locks))
+        if loop.read(1).mined is None:
+            loop.train_start()
+        for number in range(recipe.criss.rounds + 1):
+            if number and loop.read(number).mined is None:
+                loop.mine(number)
+            if loop.read(number).scores is None:
+                loop.train_and_score(number)
+        loop.lead(loop.finish)
+
+
+class _Loop:
+    def __init__(self, recipe: Recipe, criss: Criss, out: Path, processes: world.World, allow_changes: bool) -> None:
+        self.criss, self.out, self.world, self.allow_changes = criss, out, processes, allow_changes
+        self.given, self.data = recipe.data, text.cleaned(recipe.data, out)
+        self.recipe = recipe.model_copy(update={"data": self.data, "criss": None})
+
+    def lead(self, step: Callable[[], object]) -> None:
+        with self.world.together():
+            if self.world.leads:
+                step()
+
+    def read(self, number: int) -> Record:
+        """In step with the other processes, so that none reads what the leading one writes next."""
+        with self.world.together():
+            return Record.load(self.folder(number))
+
+    def folder(self, number: int) -> Path:
+        return self.out / f"round-{number}"
+
+    def model(self, number: int) -> Path:
+        return self.folder(number) / "training" / "model" if number else self.out / "start"
+
+    def begin(self, locks: contextlib.ExitStack) -> None:
+        """Whatever can fail is made to fail now, and not after hours of pretraining."""
+        self._check_languages()
+        run_folder.claim(self.recipe, self.out)
+        run_folder.check_same_run(self.recipe, self.out, self.allow_changes)
+        locks.enter_context(storage.exclusively(self.folder(0)))  # preparing takes the lock of `out` itself
+        text.write_text(self.given, self.out)
+        if not self.recipe.stages:
+            run_folder.write_recipe(self.recipe, self.out)
+        for number in range(1, self.criss.rounds + 1):
+            self._check_round(number)
+
+    def train_start(self) -> None:
+        """Until the first round has its pairs, `start` may still change."""
+        if self.recipe.stages:
+            self._train(self.recipe, self.out)
+
+        def settle() -> None:
+            origin = self.out / list(self.recipe.stages)[-1] if self.recipe.stages else self.recipe.initial_model
+            if origin and origin != self.model(0):
+                Model.load(origin).save(self.model(0))
+            settings = self.criss.model_dump(include={"pooling", "whiten"}) | self.recipe.decoding.model_dump()
+            new, old = Record(settings=settings, weights=weights_digest(self.model(0))), Record.load(self.folder(0))
+            if (new.settings, new.weights) != (old.settings, old.weights):
+                new.save(self.folder(0))
+
+        self.lead(settle)
+
+    def mine(self, number: int) -> None:
+        folder = self.folder(number)
+        self.lead(lambda: self._start_mining(number))
+        pairs.embed(folder, self.criss, lambda: self._encoder(number), self.world)
+        for pair in self.criss.pairs:
+            if not pairs.candidates_file(folder, pair).exists():
+                pairs.find_candidates(folder, pair, self.criss, self.world)
+        self.lead(lambda: self._select(number))
+
+    def train_and_score(self, number: int) -> None:
+        record = self.read(number)
+        if record.mined:
+            self._train(self._round_recipe(number, list(record.mined)), self.model(number).parent)
+            record.settings["training"] = self._settings(number)["training"]
+
+        def score() -> None:
+            record.scores = report.score(self.model(number), self.recipe, self.criss, self.world.device)
+            record.save(self.folder(number))
+            self._report(number)
+
+        self.lead(score)
+
+    def finish(self) -> None:
+        Model.load(self.model(self.criss.rounds)).save(self.out / "final")
+        print(self._report(self.criss.rounds))
+        console.print(f"The model is in {self.out / 'final'}, and the report in {self.out / report.TABLE}")
+
+    def _check_languages(self) -> None:
+        data, initial = self.data, self.recipe.initial_model
+        trained = {x for each in data.monolingual for x in each.languages}.union(*(c.all_languages for c in data.train))
+        named = trained.union(*(corpus.all_languages for corpus in (*data.valid, *data.test)))
+        if initial:
+            list(map(Vocabulary.load(initial).tag, sorted(named)))
+        elif lacking := named - trained:
+            raise MnmtError(f"data.valid or data.test has {min(lacking)}, in which there is no text to train on")
+
+    def _check_round(self, number: int) -> None:
+        record = Record.load(self.folder(number))
+        if record.mined is None:
+            if self.folder(number + 1).exists():
+                raise MnmtError(f"{self.folder(number + 1)} was made from a round that is gone; remove it too")
+            for pair in self.criss.pairs:
+                pairs.gold_keys(self.criss.gold, self.given.folder, pair)
+            if self.criss.approximate:
+                import_extra("faiss", "faiss")
+            if self.criss.encoder and number == 1:
+                self._encoder(1)
+        elif not self.allow_changes and (changes := differences(record.settings, self._settings(number), "criss")):
+            raise MnmtError(
+                f"round {number} in {self.out} has other settings. Changed: {'; '.join(changes)}. Choose another "
+                "output folder, or pass --allow-changes to keep what is done and go on with the new settings."
+            )
+
+    def _settings(self, number: int) -> dict[str, Any]:
+        settings = self.criss.model_dump(mode="json", include={"pairs", *_SEARCH})
+        settings["encoder"] = self.criss.encoder if number == 1 else None
+        settings["training"] = self.criss.training.model_dump(mode="json", exclude=run_folder.HARMLESS)
+        return settings | dataclasses.asdict(pairs.Cut.of(self.criss, number))
+
+    def _start_mining(self, number: int) -> None:
+        folder, model = self.folder(number), self.model(number - 1)
+        new, old = Record(settings=self._settings(number), weights=weights_digest(model)), Record.load(folder)
+        if old.settings and (old.weights != new.weights or any(old.settings[x] != new.settings[x] for x in _SEARCH)):
+            shutil.rmtree(folder)  # it holds only embeddings and candidates, of another model or other settings
+        new.save(folder)
+        console.print(f"round {number}: mining with {new.settings['encoder'] or model}")
+
+    def _encoder(self, number: int) -> Encoder:
+        name = self._settings(number)["encoder"] or str(self.model(number - 1))
+        return load_encoder(name, self.world.device, self.criss.training.precision, self.criss.pooling, None)
+
+    def _select(self, number: int) -> None:
+        folder, cut = self.folder(number), pairs.Cut.of(self.criss, number)
+        record, seed = Record.load(folder), find_bitexts(self.data.train, self.out)
+        record.mined = {}
+        for pair in self.criss.pairs:
+            gold = pairs.gold_keys(self.criss.gold, self.given.folder, pair)
+            mined = record.mined[pair] = pairs.select(folder, pair, cut, seed, gold, validates=not self.data.valid)
+            if mined.pairs < self.criss.min_pairs:
+                raise pairs.too_few(folder, pair, mined, cut, self.criss.min_pairs)
+            console.print(f"round {number}: {mined.pairs:,} {pair} pairs, down to a score of {mined.lowest:.3f}")
+        record.save(folder)
+
+    def _round_recipe(self, number: int, mined: list[str]) -> Recipe:
+        """An ordinary recipe of one stage, on the seed and the mined pairs."""
+        data, stage = self.data, self.criss.training
+        train, valid = (Corpus(pairs=mined, tsv=f"round-{number}/{x}.{{pair}}.tsv") for x in ("train", "valid"))
+        sets = {"train": [*data.train, train], "valid": data.valid or [valid]}
+        return self.recipe.model_copy(update={
+            "data": data.model_copy(update=sets | {"monolingual": data.monolingual * (stage.denoising > 0)}),
+            "initial_model": self.out / (stage.start_from or "start"),
+            "stages": {"model": stage.model_copy(update={"start_from": None})},
+        })  # fmt: skip
+
+    def _train(self, recipe: Recipe, out: Path) -> None:
+        run.train(recipe, out, device=str(self.world.device), allow_changes=self.allow_changes)
+
+    def _report(self, last: int) -> str:
+        return report.write_report(self.out, [Record.load(self.folder(number)) for number in range(last + 1)])

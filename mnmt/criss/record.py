@@ -1,0 +1,53 @@
+"""round.json: the settings that a round was begun with, and what each of its steps has found."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from mnmt import storage
+from mnmt.settings import Settings, validate
+
+FILE_NAME = "round.json"
+
+
+class Histogram(Settings):
+    edges: list[float]
+    counts: list[int]
+
+
+class Mined(Settings):
+    """Of one language pair."""
+
+    pairs: int
+    lowest: float | None  # the last score that was kept
+    copies: int  # left out from above the threshold, with pairs of the seed
+    histogram: Histogram  # of all candidates
+    precision: float | None = None  # in per cent, against the gold pairs
+    recall: float | None = None
+    f1: float | None = None
+
+
+class Scored(Settings):
+    """On one split, by direction."""
+
+    bleu: dict[str, float]
+    retrieval: dict[str, float]
+
+
+class Record(pydantic.BaseModel):
+    """None stands for a step that has not finished. Round 0 mines nothing, and scores the model that starts."""
+
+    settings: dict[str, Any] = {}
+    weights: str = ""  # the SHA-256 of the model that it began with
+    mined: dict[str, Mined] | None = None
+    scores: dict[str, Scored] | None = None  # by split
+
+    @classmethod
+    def load(cls, folder: Path) -> "Record":
+        """Empty for a round that has not begun."""
+        path = folder / FILE_NAME
+        return validate(cls, storage.read_json(path, "round"), path) if path.exists() else cls()
+
+    def save(self, folder: Path) -> None:
+        storage.write_json(folder / FILE_NAME, "round", self.model_dump())

@@ -1,0 +1,28 @@
+"""Takes out of a language's embeddings what sets that language apart.
+
+A weak encoder shifts each language by an offset of its own, and spends most of its variance on a few directions. So
+the mean is removed, and each principal direction is divided by the fourth root of its variance. That is half-way to
+full whitening, which lifts noise to the level of meaning and mines worse than no scaling at all.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from mnmt.mining._encoders import Encoder
+
+_POWER = 0.25
+_FLOOR = 1e-3  # of the mean variance; a layer norm leaves one direction with none
+
+
+def whitened(encoder: Encoder, lines: Sequence[str]) -> Encoder:
+    """The statistics come from an even sample of these lines, which are in the encoder's language."""
+    places = np.linspace(0, len(lines), min(len(lines), max(4096, 16 * encoder.dim)), endpoint=False, dtype=int)
+    sample = encoder.encode([lines[i] for i in places]).astype(np.float64)
+    mean = sample.mean(0)
+    variances, directions = np.linalg.eigh(np.cov(sample, rowvar=False))
+    matrix = directions * (variances + _FLOOR * variances.mean() + 1e-30) ** -_POWER @ directions.T
+    return dataclasses.replace(
+        encoder, function=lambda *arguments: ((encoder.function(*arguments) - mean) @ matrix).astype(np.float32)
+    )

@@ -1,0 +1,160 @@
+"""mBART-25 and mBART-50 checkpoints in transformers' format, in and out."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mnmt import storage
+from mnmt.data import mbart_vocabulary
+from mnmt.errors import MnmtError, import_extra
+from mnmt.model.folder import Card, DecodingSettings, Model
+from mnmt.model.transformer import ModelSettings
+from mnmt.settings import validate
+
+_TOKENIZERS = {"mbart25": "MBartTokenizer", "mbart50": "MBart50Tokenizer"}
+_FIXED = {"norm": "pre", "embedding_norm": True}
+#: Our settings, and the one or two of MBartConfig's that each stands for.
+_CONFIG = {
+    "width": ["d_model"],
+    "heads": ["encoder_attention_heads", "decoder_attention_heads"],
+    "ffn": ["encoder_ffn_dim", "decoder_ffn_dim"],
+    "encoder_layers": ["encoder_layers"],
+    "decoder_layers": ["decoder_layers"],
+    "dropout": ["dropout"],
+    "activation": ["activation_function"],
+    "learned_positions": ["max_position_embeddings"],
+    "scale_embedding": ["scale_embedding"],
+}
+_UNUSED_POSITIONS = 2  # at the start of their tables
+
+
+def import_mbart(name: str, out: Path, trim_to: Iterable[str] | None = None) -> Model:
+    """`name` is a folder, or a model on the Hugging Face Hub. `trim_to` is text whose pieces are to be kept."""
+    storage.refuse_to_overwrite(out)
+    theirs, tokenizer = _load(name)
+    config, weights = theirs.config, theirs.state_dict()
+    values: dict[str, Any] = {}
+    for ours, keys in _CONFIG.items():
+        values[ours] = getattr(config, keys[0])
+        if values[ours] != getattr(config, keys[-1]):
+            raise MnmtError(f"{name} has different {' and '.join(keys)}, and mnmt has one setting for both")
+    for copy in ("model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
+        if not torch.equal(weights[f"{copy}.weight"], weights["model.shared.weight"]):
+            raise MnmtError(f"{name} has a {copy} of its own, and mnmt ties all embeddings")
+    schemes = [scheme for scheme, kind in _TOKENIZERS.items() if type(tokenizer).__name__ == kind]
+    if not schemes:
+        raise MnmtError(f"{name} has a {type(tokenizer).__name__}; it needs {' or '.join(_TOKENIZERS.values())}")
+    values |= _FIXED | {"tags": schemes[0], "output_bias": bool(weights["final_logits_bias"].any())}
+    settings = validate(ModelSettings, values, name)
+
+    vocabulary = mbart_vocabulary.from_tokenizer(tokenizer, config.vocab_size, name)
+    rows = list(range(len(vocabulary)))
+    if trim_to is not None:
+        vocabulary, rows = mbart_vocabulary.trim(vocabulary, trim_to)
+    converted = {ours: torch.cat([weights[key] for key in keys]) for ours, keys in _weight_names(settings)}
+    converted["embedding.weight"] = weights["model.shared.weight"][rows]
+    if settings.output_bias:
+        converted["output_bias"] = weights["final_logits_bias"][0, rows]
+    for stack in ("encoder", "decoder"):
+        converted[f"{stack}_input.positions"] = weights[f"model.{stack}.embed_positions.weight"][_UNUSED_POSITIONS:]
+    card = Card(model=settings, max_length=settings.learned_positions - 2, directions=[], decoding=DecodingSettings())
+    model = Model.new(card, vocabulary)
+    model.set_weights(converted, Path(name))
+    with storage.replacing(out) as partial:
+        model.save(partial)
+    return model
+
+
+def export_mbart(folder: Path, out: Path) -> None:
+    transformers: Any = import_extra("transformers", "transformers")
+    storage.refuse_to_overwrite(out)
+    model = Model.load(folder)
+    settings, weights = model.card.model, model.network.state_dict()
+    if not model.vocabulary.is_mbart:
+        raise MnmtError(f"only a model that started from mBART has a transformers format, and {folder} did not")
+    config = transformers.MBartConfig(
+        vocab_size=len(model.vocabulary),
+        decoder_start_token_id=2 if settings.tags == "mbart50" else None,  # mBART-25 starts from the target's tag
+        **{key: getattr(settings, ours) for ours, keys in _CONFIG.items() for key in keys},
+    )
+    converted = {
+        key: part
+        for ours, keys in _weight_names(settings)
+        for key, part in zip(keys, weights[ours].chunk(len(keys)), strict=True)
+    }
+    for name in ("model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
+        converted[f"{name}.weight"] = weights["embedding.weight"]
+    converted["final_logits_bias"] = weights.get("output_bias", torch.zeros(config.vocab_size))[None]
+    for stack in ("encoder", "decoder"):
+        table = weights[f"{stack}_input.positions"]
+        converted[f"model.{stack}.embed_positions.weight"] = F.pad(table, (0, 0, _UNUSED_POSITIONS, 0))
+    theirs = transformers.MBartForConditionalGeneration(config)
+    theirs.load_state_dict(converted)
+    decoding = model.card.decoding
+    theirs.generation_config.update(max_length=model.card.max_length + 2, num_beams=decoding.beam)
+    if decoding.beam > 1:
+        theirs.generation_config.length_penalty = decoding.length_penalty
+    tokenizer = getattr(transformers, _TOKENIZERS[settings.tags])(
+        **mbart_vocabulary.tokenizer_arguments(model.vocabulary), model_max_length=settings.learned_positions
+    )
+    with storage.replacing(out) as partial:
+        theirs.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    transformers: Any = import_extra("transformers", "transformers")
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name = str(folder)
+        if (folder / "adapter_config.json").exists():
+            raise MnmtError(f"{folder} holds an adapter; merge it into its model first")
+        if any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")):
+            raise MnmtError(
+                f"the weights in {folder} are a pickle, which mnmt does not open. If you trust it, load it with "
+                "transformers and call save_pretrained, which writes safetensors."
+            )
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type != "mbart":
+            raise MnmtError(f"{name} is a {config.model_type} model, and only mBART can be imported")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        with storage.reading(folder):
+            model, report = transformers.MBartForConditionalGeneration.from_pretrained(
+                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise MnmtError(f"could not load {name}, from a folder or the Hugging Face Hub: {reason}") from None
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise MnmtError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+    return model, tokenizer
+
+
+def _weight_names(settings: ModelSettings) -> Iterator[tuple[str, list[str]]]:
+    """Each weight and bias of our norms and linear layers, with those of theirs that it is the concatenation of."""
+    for stack, layers in (("encoder", settings.encoder_layers), ("decoder", settings.decoder_layers)):
+        modules = {f"{stack}_input.norm": ["layernorm_embedding"], f"{stack}_norm": ["layer_norm"]}
+        own = {
+            "attention.norm": ["self_attn_layer_norm"],
+            "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+            "attention.out": ["self_attn.out_proj"],
+            "ffn.norm": ["final_layer_norm"],
+            "ffn.up": ["fc1"],
+            "ffn.out": ["fc2"],
+        }
+        if stack == "decoder":
+            own |= {
+                "cross.norm": ["encoder_attn_layer_norm"],
+                "cross.q": ["encoder_attn.q_proj"],
+                "cross.kv": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
+                "cross.out": ["encoder_attn.out_proj"],
+            }
+        for i in range(layers):
+            modules |= {f"{stack}.{i}.{ours}": [f"layers.{i}.{key}" for key in keys] for ours, keys in own.items()}
+        for ours, keys in modules.items():
+            for kind in ("weight", "bias"):
+                yield f"{ours}.{kind}", [f"model.{stack}.{key}.{kind}" for key in keys]
