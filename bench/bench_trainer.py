@@ -1,5 +1,6 @@
 """Updates, embedding and beam search, beside a transformers model of the same size."""
 
+import importlib.util
 import itertools
 import types
 
@@ -17,6 +18,7 @@ from mnmt.data.vocabulary import EOS, PAD, UNK
 from mnmt.decoding.search import beam_search
 from mnmt.mining._encoders import pooled_states
 from mnmt.model.devices import autocast, choose_device, choose_dtype
+from mnmt.model.export import specification
 from mnmt.training.objective import Objective, make_batch
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.recipe import Stage
@@ -140,7 +142,7 @@ def test_embedding(race, shrink, name, precision):
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_decoding(race, shrink, name):
+def test_decoding(race, shrink, name, tmp_path):
     """The weights are random, so `</s>` is ruled out and both decode the same number of steps."""
     size = SIZES[name]
     sentences, steps = shrink(128 if DEVICE == "cuda" else 100 if size.settings.width < 512 else 32), size.mean_length
@@ -155,5 +157,24 @@ def test_decoding(race, shrink, name):
             )
 
     ours = Contender(lambda: beam_search(network, sources, [steps - 1] * sentences, [EOS], 5, 1.0))
+    contenders = {OURS: ours, "transformers": Contender(theirs)}
+    if importlib.util.find_spec("ctranslate2"):
+        contenders["CTranslate2"] = ctranslate2_decoder(network, sources, steps, tmp_path)
     case = f"{name}, float32, {sentences} sentences of {steps} tokens"
-    race("Beam-5 decoding", case, {OURS: ours, "transformers": Contender(theirs)}, tokens=sentences * steps)
+    race("Beam-5 decoding", case, contenders, tokens=sentences * steps)
+
+
+def ctranslate2_decoder(network, sources, steps, folder):
+    import ctranslate2
+
+    pieces = ["<pad>", "<unk>", "</s>", *map(str, range(3, network.embedding.num_embeddings))]
+    spec = specification(network, pieces, [PAD])
+    spec.optimize()
+    spec.save(str(folder))
+    translator = ctranslate2.Translator(
+        str(folder), DEVICE, compute_type="float32", intra_threads=torch.get_num_threads()
+    )
+    batch = [[pieces[token] for token in source[:-1]] for source in sources]
+    return Contender(
+        lambda: translator.translate_batch(batch, beam_size=5, min_decoding_length=steps, max_decoding_length=steps)
+    )

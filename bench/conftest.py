@@ -28,7 +28,7 @@ def pytest_benchmark_update_machine_info(machine_info):
         chip, packages = machine_info["cpu"], ["torch"]
         model = f" (family {chip['family']}, model {chip['model']})" if "family" in chip and "model" in chip else ""
         hardware = f"{chip.get('brand_raw', chip['arch'])}{model}, {torch.get_num_threads()} threads, {isa_name()} path"
-    packages += ["faiss-cpu", "faiss-gpu", "transformers"]
+    packages += ["faiss-cpu", "faiss-gpu", "transformers", "ctranslate2"]
     machine_info["hardware"] = hardware
     machine_info["versions"] = {name: installed[name] for name in packages if name in installed}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 import transformers
 
 from measure import DEVICE
@@ -9,6 +10,7 @@ from mnmt.data.vocabulary import EOS, PAD
 from mnmt.model.transformer import ModelSettings, Transformer
 
 MAX_LENGTH = 126
+torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles each new shape, which would hold the peer back on an H100
 
 
 @dataclasses.dataclass(frozen=True)

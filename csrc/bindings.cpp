@@ -14,7 +14,8 @@ using namespace mnmt;
 
 namespace mnmt {
 void bind_mining(nb::module_& m);
-}
+void bind_model(nb::module_& m);
+}  // namespace mnmt
 
 namespace {
 
@@ -59,6 +60,7 @@ NB_MODULE(_native, m) {
   m.def("supported_isas", supported_isas);
   m.def("advise_huge_pages", advise_huge_pages);
   bind_mining(m);
+  bind_model(m);
 
   nb::class_<Problem>(m, "Problem")
       .def("__init__", init_problem)

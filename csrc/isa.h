@@ -7,6 +7,13 @@ namespace mnmt {
 
 enum class Isa { avx512_vnni, avx512, avx2, portable };
 
+// `call` in the namespace of that instruction set's float loops.
+#ifdef __x86_64__
+#define MNMT_FOR_ISA(isa, call) (isa == Isa::portable ? portable::call : isa == Isa::avx2 ? avx2::call : avx512::call)
+#else
+#define MNMT_FOR_ISA(isa, call) portable::call
+#endif
+
 // Fastest first. The compiler's checks include the operating system's support for the registers.
 inline std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;

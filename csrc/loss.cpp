@@ -107,13 +107,7 @@ class Rows {
   }
 
  private:
-  BlockKernels<T> kernels(unsigned outputs) const {
-#ifdef __x86_64__
-    if (p_.isa == Isa::avx512 || p_.isa == Isa::avx512_vnni) return avx512::block_kernels<T>(p_.work, outputs);
-    if (p_.isa == Isa::avx2) return avx2::block_kernels<T>(p_.work, outputs);
-#endif
-    return portable::block_kernels<T>(p_.work, outputs);
-  }
+  BlockKernels<T> kernels(unsigned outputs) const { return MNMT_FOR_ISA(p_.isa, block_kernels<T>(p_.work, outputs)); }
 
   int columns_from(int64_t start) const { return std::min<int64_t>(kBlock, p_.vocab - start); }
 

@@ -42,6 +42,14 @@ def replacing(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def remove(folder: Path) -> None:
+    """In one step, so that no part of it is left to be taken for the whole."""
+    if folder.exists():
+        scratch = folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(folder.rename(scratch))
+
+
 def refuse_to_overwrite(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(not p.match(".*.partial") for p in folder.iterdir())):
         raise MnmtError(f"{folder} exists and is not an empty folder; choose another, or remove it")

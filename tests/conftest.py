@@ -3,6 +3,7 @@ import importlib.util
 import os
 from unittest import mock
 
+import filelock
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -86,6 +87,14 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def _much_gpu_memory(tmp_path_factory):
+    """One such test at a time among the workers, and its memory is given back."""
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -1,23 +1,9 @@
-// The loss's vector loops, written once. Each instruction set includes this file inside its own namespace,
-// after defining kLanes, Vec, Pair, splat, max, exp, times_or_zero, load and store.
-//
-// A step takes a Pair of vectors from each row. load() may permute its lanes, as long as store() undoes it.
-
-constexpr int kStep = 2 * kLanes;
+// The loss's vector loops. Each instruction set includes this file inside its own namespace, after steps.h.
 
 // The last columns of a block, padded with -inf to a whole step.
 template <class T>
 inline Pair load_rest(const T* from, int count) {
-  T padded[kStep];
-  for (int i = 0; i < kStep; ++i) padded[i] = i < count ? from[i] : minus_infinity(T{});
-  return load(padded);
-}
-
-template <class T>
-inline void store_rest(T* to, int count, Pair values) {
-  T padded[kStep];
-  store(padded, values);
-  std::memcpy(to, padded, count * sizeof(T));
+  return load_rest(from, count, minus_infinity(T{}));
 }
 
 // The hardware's prefetcher stands still while the sums reread a block, so the loops ask for the next one.
@@ -47,10 +33,7 @@ inline float largest(const T* row, int count) {
     const Pair v = load_rest(row + i, count - i);
     top[0] = max(v.first, top[0]), top[1] = max(v.second, top[1]);
   }
-  const Vec all = max(max(top[0], top[1]), max(top[2], top[3]));
-  float result = all[0];
-  for (int lane = 1; lane < kLanes; ++lane) result = all[lane] > result ? all[lane] : result;
-  return result;
+  return lane_max(max(max(top[0], top[1]), max(top[2], top[3])));
 }
 
 struct Lanes {

@@ -18,6 +18,8 @@
 
 #include "loss_block.h"
 #include "mining/tiles.h"
+#include "model/attention.h"
+#include "model/best.h"
 
 #define MNMT_PRAGMA(text) _Pragma(#text)
 #define MNMT_UNROLL MNMT_PRAGMA(GCC unroll 16)

@@ -1,6 +1,7 @@
 import enum
 
 _View = tuple[int, int, int, int]
+_Matrix = tuple[int, int]
 _Side = tuple[int, int, int, int]
 
 ROW_ALIGNMENT: int
@@ -34,6 +35,27 @@ class Problem:
     def forward(self, ignore_index: int | None, loss: int, saved: int) -> None: ...
     def backward(self, saved: int, upstream: int, grad_a: _View, grad_b: _View, /) -> None: ...
 
+class Attention:
+    def __init__(
+        self,
+        isa: Isa,
+        threads: int,
+        dtype: Dtype,
+        groups: int,
+        heads: int,
+        size: int,
+        queries: int,
+        keys: int,
+        key_rows: int,
+        causal: bool,
+        q: _Matrix,
+        k: _Matrix,
+        v: _Matrix,
+        /,
+    ) -> None: ...
+    def forward(self, out: _Matrix, /) -> None: ...
+    def backward(self, out: _Matrix, q: _Matrix, k: _Matrix, v: _Matrix, /) -> None: ...
+
 class Search:
     def __init__(
         self, isa: Isa, threads: int, x: _Side, y: _Side, dim: int, k: int, x_centre: int, y_centre: int, /
@@ -43,6 +65,19 @@ class Search:
     def run(self, begin: int, end: int, /) -> None: ...
     def finish(self) -> None: ...
 
+def best_of_rows(
+    isa: Isa,
+    threads: int,
+    logits: int,
+    rows: int,
+    count: int,
+    apart: int,
+    k: int,
+    values: int,
+    columns: int,
+    at_apart: int,
+    /,
+) -> None: ...
 def rounding_slack(dim: int, /) -> float: ...
 def shortlist_capacity(k: int, /) -> int: ...
 def has_byte_tiles(isa: Isa, /) -> bool: ...

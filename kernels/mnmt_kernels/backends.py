@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import subprocess
 import warnings
 from typing import Protocol
 
@@ -67,4 +68,9 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     interpreted = name == "triton" and device.type == "cpu" and module.INTERPRETED
     if _NATIVE_TO.get(device.type) != name and not interpreted:
         return f"needs {'CUDA' if name == 'triton' else 'CPU'} tensors, and these are on {device}"
+    if name == "triton" and not interpreted:
+        try:
+            importlib.import_module("triton.runtime").driver.active.get_current_target()
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            return f"cannot launch ({error}); Triton builds its launcher with a C compiler and Python's headers"
     return None

@@ -8,7 +8,7 @@ from torch import Tensor
 from mnmt_kernels import _native
 from mnmt_kernels.terms import Rows
 
-_DTYPES = {
+DTYPES = {
     torch.float32: _native.Dtype.float32,
     torch.float16: _native.Dtype.float16,
     torch.bfloat16: _native.Dtype.bfloat16,
@@ -45,7 +45,7 @@ def _problem(rows: Rows) -> _native.Problem:
     return _native.Problem(
         ISAS[isa_name()],
         torch.get_num_threads(),
-        _DTYPES[rows.a.dtype],
+        DTYPES[rows.a.dtype],
         tuple(rows.a.shape),
         _view(rows.a),
         _view(rows.b),

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import shutil
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mnmt import storage, world
 from mnmt.criss import pairs, report, text
@@ -18,9 +18,11 @@ from mnmt.model.folder import Model, weights_digest
 from mnmt.settings import differences
 from mnmt.terminal import console
 from mnmt.training import run, run_folder
+from mnmt.training.optimizer import check_apex
 from mnmt.training.recipe import Criss, Recipe
 
 _SEARCH = {"encoder", "pooling", "whiten", "k", "approximate"}  # with the model, what the candidates depend on
+_COPY = ".copy"  # marks a `start` that is no stage's own folder
 
 
 def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> None:
@@ -34,8 +36,9 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> No
         for number in range(recipe.criss.rounds + 1):
             if number and loop.read(number).mined is None:
                 loop.mine(number)
-            if loop.read(number).scores is None:
-                loop.train_and_score(number)
+            if number and loop.read(number).scores is None:
+                loop.train(number)
+            loop.lead(functools.partial(loop.score, number))
         loop.lead(loop.finish)
 
 
@@ -67,26 +70,37 @@ class _Loop:
         run_folder.claim(self.recipe, self.out)
         run_folder.check_same_run(self.recipe, self.out, self.allow_changes)
         locks.enter_context(storage.exclusively(self.folder(0)))  # preparing takes the lock of `out` itself
-        text.write_text(self.given, self.out)
-        if not self.recipe.stages:
-            run_folder.write_recipe(self.recipe, self.out)
+        text.write_text(self.given, self.out, run_folder.has_begun(self.out))
+        if Record.load(self.folder(1)).mined is not None:
+            for name in self.recipe.stages.keys() - run_folder.read_recipe(self.out).stages.keys():
+                raise MnmtError(f"stages.{name} is new, but the rounds have begun; remove their folders to train it")
+        run_folder.write_recipe(self.recipe, self.out)
+        if self.data.train and all(stage.denoising == 1 for stage in self.recipe.stages.values()):
+            console.print("warning: no stage translates, so the first round will mine without having seen the seed")
+        if self.criss.training.optimizer == "apex":
+            check_apex(self.world.device)
         for number in range(1, self.criss.rounds + 1):
             self._check_round(number)
 
     def train_start(self) -> None:
         """Until the first round has its pairs, `start` may still change."""
-        if self.recipe.stages:
-            self._train(self.recipe, self.out)
+        start, stages = self.model(0), list(self.recipe.stages)
+
+        def forget_copy() -> None:
+            if "start" in stages and (start / _COPY).exists():
+                storage.remove(start)
 
         def settle() -> None:
-            origin = self.out / list(self.recipe.stages)[-1] if self.recipe.stages else self.recipe.initial_model
-            if origin and origin != self.model(0):
-                Model.load(origin).save(self.model(0))
-            settings = self.criss.model_dump(include={"pooling", "whiten"}) | self.recipe.decoding.model_dump()
-            new, old = Record(settings=settings, weights=weights_digest(self.model(0))), Record.load(self.folder(0))
-            if (new.settings, new.weights) != (old.settings, old.weights):
-                new.save(self.folder(0))
+            if "start" not in stages:
+                start.mkdir(exist_ok=True)
+                (start / _COPY).touch()
+                self._copy(self.out / stages[-1] if stages else cast(Path, self.recipe.initial_model), start)
+            if Record.load(self.folder(0)).weights != (weights := weights_digest(start)):
+                Record(weights=weights).save(self.folder(0))
 
+        self.lead(forget_copy)
+        if stages:
+            self._train(self.recipe, self.out)
         self.lead(settle)
 
     def mine(self, number: int) -> None:
@@ -98,23 +112,30 @@ class _Loop:
                 pairs.find_candidates(folder, pair, self.criss, self.world)
         self.lead(lambda: self._select(number))
 
-    def train_and_score(self, number: int) -> None:
+    def train(self, number: int) -> None:
         record = self.read(number)
-        if record.mined:
-            self._train(self._round_recipe(number, list(record.mined)), self.model(number).parent)
-            record.settings["training"] = self._settings(number)["training"]
+        record.settings["training"] = self._settings(number)["training"]
+        self.lead(lambda: record.save(self.folder(number)))
+        self._train(self._round_recipe(number, list(record.mined or ())), self.model(number).parent)
 
-        def score() -> None:
+    def score(self, number: int) -> None:
+        """All of a report's rows are scored alike."""
+        record = Record.load(self.folder(number))
+        scoring = self.criss.model_dump(include={"pooling", "whiten"}) | self.recipe.decoding.model_dump()
+        if record.scores is None or record.scoring != scoring:
             record.scores = report.score(self.model(number), self.recipe, self.criss, self.world.device)
+            record.scoring = scoring
             record.save(self.folder(number))
             self._report(number)
 
-        self.lead(score)
-
     def finish(self) -> None:
-        Model.load(self.model(self.criss.rounds)).save(self.out / "final")
+        self._copy(self.model(self.criss.rounds), self.out / "final")
         print(self._report(self.criss.rounds))
         console.print(f"The model is in {self.out / 'final'}, and the report in {self.out / report.TABLE}")
+
+    def _copy(self, origin: Path, to: Path) -> None:
+        model = Model.load(origin)
+        dataclasses.replace(model, card=model.card.model_copy(update={"decoding": self.recipe.decoding})).save(to)
 
     def _check_languages(self) -> None:
         data, initial = self.data, self.recipe.initial_model
@@ -141,6 +162,10 @@ class _Loop:
                 f"round {number} in {self.out} has other settings. Changed: {'; '.join(changes)}. Choose another "
                 "output folder, or pass --allow-changes to keep what is done and go on with the new settings."
             )
+        elif record.scores is None and (run_path := self.model(number).parent).exists():
+            old, new = record.settings["training"], self.criss.training
+            if (old["start_from"], old["denoising"] > 0) != (new.start_from, new.denoising > 0):
+                raise MnmtError(f"round {number} has begun with another start_from or denoising; remove {run_path}")
 
     def _settings(self, number: int) -> dict[str, Any]:
         settings = self.criss.model_dump(mode="json", include={"pairs", *_SEARCH})
@@ -151,8 +176,8 @@ class _Loop:
     def _start_mining(self, number: int) -> None:
         folder, model = self.folder(number), self.model(number - 1)
         new, old = Record(settings=self._settings(number), weights=weights_digest(model)), Record.load(folder)
-        if old.settings and (old.weights != new.weights or any(old.settings[x] != new.settings[x] for x in _SEARCH)):
-            shutil.rmtree(folder)  # it holds only embeddings and candidates, of another model or other settings
+        if old.weights != new.weights or any(old.settings[key] != new.settings[key] for key in _SEARCH):
+            storage.remove(folder)  # it holds only embeddings and candidates, of another model or other settings
         new.save(folder)
         console.print(f"round {number}: mining with {new.settings['encoder'] or model}")
 
@@ -163,10 +188,12 @@ class _Loop:
     def _select(self, number: int) -> None:
         folder, cut = self.folder(number), pairs.Cut.of(self.criss, number)
         record, seed = Record.load(folder), find_bitexts(self.data.train, self.out)
+        count, longest = Vocabulary.load(self.model(0)).count, self.data.max_length
+        training = pairs.Training(seed, lambda sentence: 0 < count(sentence) <= longest, bool(self.data.valid))
         record.mined = {}
         for pair in self.criss.pairs:
             gold = pairs.gold_keys(self.criss.gold, self.given.folder, pair)
-            mined = record.mined[pair] = pairs.select(folder, pair, cut, seed, gold, validates=not self.data.valid)
+            mined = record.mined[pair] = pairs.select(folder, pair, cut, training, gold)
             if mined.pairs < self.criss.min_pairs:
                 raise pairs.too_few(folder, pair, mined, cut, self.criss.min_pairs)
             console.print(f"round {number}: {mined.pairs:,} {pair} pairs, down to a score of {mined.lowest:.3f}")

@@ -37,6 +37,15 @@ class Cut:
         return cls(criss.threshold[:number][-1], criss.max_pairs[:number][-1] if criss.max_pairs else None)
 
 
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """What the round's training has already, and can take."""
+
+    seed: list[Bitext]
+    fits: Callable[[str], bool]  # whether a sentence is short enough
+    has_valid: bool
+
+
 def embed(folder: Path, criss: Criss, load: Callable[[], Encoder], world: World) -> None:
     """LANG.npy, a row for each line of the run's text. The processes take the languages in turn."""
     languages = dict.fromkeys(language for pair in criss.pairs for language in pair.split("-"))
@@ -84,16 +93,18 @@ def _keys(bitexts: list[Bitext], pair: str) -> set[Key]:
     } - {(b"", b"")}
 
 
-def select(folder: Path, pair: str, cut: Cut, seed: list[Bitext], gold: set[Key], validates: bool) -> Mined:
-    """Writes train.PAIR.tsv; and with `validates`, an even sample of its pairs to valid.PAIR.tsv instead."""
-    scores, kept, keys, copies, lowest = [], list[str](), set[Key](), 0, None
-    known = _keys(seed, pair)
+def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]) -> Mined:
+    """Writes train.PAIR.tsv. Where there is no validation set, an even sample goes to valid.PAIR.tsv instead."""
+    scores, kept, keys, lowest = [], list[str](), set[Key](), None
+    known, validates, dropped = _keys(training.seed, pair), not training.has_valid, {"copies": 0, "too_long": 0}
     for score, text in _candidates(candidates_file(folder, pair)):
         scores.append(score)
         if score > cut.threshold and len(kept) != cut.max_pairs:
             key = tuple(map(fingerprint, text.split("\t")))
             if key[0] == key[1] or key in known:
-                copies += 1
+                dropped["copies"] += 1
+            elif not all(map(training.fits, text.split("\t"))):
+                dropped["too_long"] += 1
             else:
                 kept.append(text)
                 keys.add(key)
@@ -107,7 +118,7 @@ def select(folder: Path, pair: str, cut: Cut, seed: list[Bitext], gold: set[Key]
     if gold:
         quality = Quality(None, len(kept), len(keys & gold), len(gold))
         figures = {name: 100 * getattr(quality, name) for name in ("precision", "recall", "f1")}
-    return Mined(pairs=len(kept), lowest=lowest, copies=copies, histogram=_histogram(scores), **figures)
+    return Mined(pairs=len(kept), lowest=lowest, histogram=_histogram(scores), **dropped, **figures)
 
 
 def too_few(folder: Path, pair: str, mined: Mined, cut: Cut, least: int) -> MnmtError:
@@ -119,12 +130,14 @@ def too_few(folder: Path, pair: str, mined: Mined, cut: Cut, least: int) -> Mnmt
     ]
     return MnmtError(
         f"{folder.name} mined {mined.pairs:,} {pair} pairs above {cut.threshold:g}, besides {mined.copies:,} copies "
-        f"or seed pairs, and criss.min_pairs is {least:,}. The candidates' scores:\n"
+        f"or seed pairs and {mined.too_long:,} over data.max_length, and criss.min_pairs is {least:,}. "
+        "The candidates' scores:\n"
         + "\n".join([f"{'from':>8} {'pairs':>9} {'and higher':>12}", *rows[::-1]])
         + f"\nRead the top of {candidates_file(folder, pair)}. If translations go on below the threshold, lower "
         "criss.threshold and run again with --allow-changes. If there are few, the encoder does not align these "
-        "languages yet: set criss.whiten = true, give the first round a criss.encoder, pretrain for longer, or take "
-        "the pair out of criss.pairs. In a new run, a few hundred seed pairs as data.train help most."
+        "languages yet: set criss.whiten = true, give the first round a criss.encoder, take the pair out of "
+        "criss.pairs, or train a stage for longer and remove the folders of the stages after it. In a new run, a stage "
+        "on a few hundred seed pairs helps most."
     )
 
 

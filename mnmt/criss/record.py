@@ -22,6 +22,7 @@ class Mined(Settings):
     pairs: int
     lowest: float | None  # the last score that was kept
     copies: int  # left out from above the threshold, with pairs of the seed
+    too_long: int = 0  # left out likewise
     histogram: Histogram  # of all candidates
     precision: float | None = None  # in per cent, against the gold pairs
     recall: float | None = None
@@ -42,6 +43,7 @@ class Record(pydantic.BaseModel):
     weights: str = ""  # the SHA-256 of the model that it began with
     mined: dict[str, Mined] | None = None
     scores: dict[str, Scored] | None = None  # by split
+    scoring: dict[str, Any] = {}  # the settings that the scores were taken with
 
     @classmethod
     def load(cls, folder: Path) -> "Record":

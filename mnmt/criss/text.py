@@ -45,8 +45,11 @@ def cleaned(settings: DataSettings, out: Path) -> DataSettings:
     return settings.model_copy(update=changes)
 
 
-def write_text(settings: DataSettings, out: Path) -> None:
-    """Writes `out`/text, or checks that it came from these files. Once it is there, they may be gone."""
+def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
+    """Writes `out`/text, or checks that it came from these files. Once it is there, they may be gone.
+
+    Until it is `in_use` by a model, other files replace it.
+    """
     folder, copies = out / FOLDER, cleaned(settings, out)
     bitexts = [
         (split, source, copy.paths[0].name)
@@ -65,15 +68,21 @@ def write_text(settings: DataSettings, out: Path) -> None:
             for path, known in zip(paths, stored["sha256"], strict=False)
             if path.exists() and digest(path) != known
         ]
-        if changes:
+        if not changes:
+            return
+        if in_use:
             raise MnmtError(f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder.")
-        return
 
     require_files(paths)
+    for stale in (out / "data", folder):
+        storage.remove(stale)
     held_out = {fingerprint(x) for split, bitext, _ in bitexts if split != "train" for pair in bitext for x in pair}
     with storage.replacing(folder) as partial:
         for split, bitext, name in bitexts:
-            pairs = _seed_pairs(bitext, held_out - {b""}) if split == "train" else bitext
+            pairs = list(_seed_pairs(bitext, held_out) if split == "train" else bitext)
+            if not any(x.strip() and y.strip() for x, y in pairs):
+                unused = " that is in no validation or test set" * (split == "train")
+                raise MnmtError(f"there is no pair of sentences in {' and '.join(map(str, bitext.paths))}{unused}")
             write_lines(partial / name, (f"{tidy(x)}\t{tidy(y)}" for x, y in pairs), "utf-8")
         for language, texts in _by_language(settings).items():
             write_lines(partial / f"{language}.txt", _sentences(texts, held_out), "utf-8")
@@ -84,18 +93,25 @@ def _by_language(settings: DataSettings) -> dict[str, list[Text]]:
     texts = collections.defaultdict(list)
     for text in find_texts(settings.monolingual, settings.folder):
         texts[text.language].append(text)
+        if text.join != texts[text.language][0].join:
+            raise MnmtError(
+                f"data.monolingual gives {text.language} two values of join, and CRISS keeps one file of it"
+            )
     return texts
 
 
 def _seed_pairs(bitext: Bitext, held_out: set[bytes]) -> Iterator[tuple[str, str]]:
-    dropped = 0
+    seen, dropped = set[tuple[bytes, ...]](), 0
     for pair in bitext:
-        if held_out.isdisjoint(map(fingerprint, pair)):
-            yield pair
-        else:
-            dropped += 1
+        if all(key := tuple(map(fingerprint, pair))):
+            if held_out.isdisjoint(key) and key[0] != key[1] and key not in seen:
+                seen.add(key)
+                yield pair
+            else:
+                dropped += 1
     if dropped:
-        console.print(f"seed {bitext.first}-{bitext.second}: {dropped:,} pairs left out as validation or test text")
+        languages = f"{bitext.first}-{bitext.second}"
+        console.print(f"seed {languages}: left out {dropped:,} repeats, copies, or pairs with validation or test text")
 
 
 def _sentences(texts: list[Text], held_out: set[bytes]) -> Iterator[str]:

@@ -105,6 +105,9 @@ class Vocabulary:
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
         return self._processor.encode([tidy(sentence) for sentence in sentences]) if sentences else []
 
+    def count(self, sentence: str) -> int:
+        return len(self._processor.encode(tidy(sentence)))
+
     def decode(self, ids: list[int]) -> str:
         return tidy(self._processor.decode(ids)) if ids else ""
 

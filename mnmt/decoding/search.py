@@ -2,47 +2,37 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from mnmt.data.vocabulary import EOS
+from mnmt.decoding.cache import make_cache
 from mnmt.model.packing import Packed
-from mnmt.model.transformer import DecoderLayer, LayerCache, Transformer
+from mnmt.model.transformer import DecoderLayer, Transformer
+from mnmt_kernels.best import best_of_rows
 
 
 class Decoder:
     """The network's state while it extends K beams of each of B sentences, a token at a time."""
 
     def __init__(self, network: Transformer, source: Packed) -> None:
-        self.network, self.mask, self.position = network, source.mask, 0
-        self.layers = cast(Sequence[DecoderLayer], network.decoder)
+        self.network, self.layers, self.position = network, cast(Sequence[DecoderLayer], network.decoder), 0
         memory = network.encode(source)
-        sources = [layer.cross.keys_and_values(memory, source).contiguous() for layer in self.layers]
-        self.caches = [LayerCache(kv, kv.new_empty((1, *kv[:, :, :, 0].shape))) for kv in sources]
+        self.cache = make_cache([layer.cross.kv(memory) for layer in self.layers], source, network.settings.heads)
 
     def logits(self, tokens: Tensor) -> Tensor:
-        """[B·K] → [B·K, V]."""
+        """[B·K] → [B·K, V]. Call `cache.keep` before the next."""
         x = self.network.decoder_input(self.network.embedding(tokens), self.position)
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            x = layer.step(x, cache, self.mask)
+        for i, layer in enumerate(self.layers):
+            x = layer.step(x, partial(self.cache.attend_to_past, i), partial(self.cache.attend_to_source, i))
         self.position += 1
         return self.network.logits(self.network.decoder_norm(x))
 
-    def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
-        """Goes on with these beams, of these sentences or of all. The cache gets room for one more step."""
-        for cache in self.caches:
-            past = cache.past.new_empty((self.position + 1, 2, len(beams), *cache.past.shape[3:]))
-            torch.index_select(cache.past, 2, beams, out=past[:-1])
-            cache.past = past
-            if sentences is not None:
-                cache.source = cache.source.index_select(1, sentences)
-        if sentences is not None:
-            self.mask = self.mask[sentences]
 
-
-@torch.inference_mode()
+@torch.no_grad()  # under inference_mode, autocast would cast every weight again at every step
 def beam_search(
     network: Transformer,
     sources: Sequence[Any],
@@ -68,15 +58,13 @@ def beam_search(
     scores, history = torch.zeros_like(best)[:, None], torch.full((len(sources), 1, 1), prefix[-1], device=device)
     for token in prefix[:-1]:
         decoder.logits(torch.full_like(names, token))
-        decoder.keep(names, None)
+        decoder.cache.keep(names, None)
 
     for step in range(max(limits) + 1):
         logits = decoder.logits(history[:, :, -1].flatten()).index_fill_(1, banned_ids, -math.inf)
-        log_p = logits.log_softmax(1, dtype=torch.float32)
-        end_scores = scores + log_p[:, EOS].view_as(scores) - (math.inf if step == 0 else 0)
-        log_p[:, EOS] = -math.inf
-        width, fan = scores.shape[1], min(beam, log_p.shape[1])
-        top, tokens = log_p.topk(fan, sorted=False)
+        width, fan = scores.shape[1], min(beam, logits.shape[1])
+        top, tokens, ending = best_of_rows(logits, fan, EOS)
+        end_scores = scores + ending.view_as(scores) - (math.inf if step == 0 else 0)
         scores, chosen = (scores[:, :, None] + top.view(-1, width, fan)).flatten(1).topk(min(beam, width * fan))
 
         at_limit = limit[:, None] == step
@@ -96,6 +84,6 @@ def beam_search(
         parents = (chosen // fan + width * torch.arange(len(names), device=device)[:, None])[live]
         tokens = tokens.view(len(names), -1).gather(1, chosen)[live]
         history = torch.cat([history.flatten(0, 1)[parents], tokens[:, :, None]], 2)
-        decoder.keep(parents.flatten(), live if len(live) < len(names) else None)
+        decoder.cache.keep(parents.flatten(), live if len(live) < len(names) else None)
         names, scores, best, ended, limit = (x[live] for x in (names, scores, best, ended, limit))
     return results

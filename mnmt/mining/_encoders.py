@@ -93,16 +93,15 @@ def model_encoder(model: Model, device: torch.device, dtype: torch.dtype, poolin
     return Encoder(width, encode)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torch.dtype, pooling: str) -> Embeddings:
     device, lengths = network.device, np.fromiter(map(len, sources), np.int64)
     order, rows = lengths.argsort(kind="stable"), np.empty((len(sources), network.settings.width), np.float32)
-    for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
-        packed = Packed.of([sources[i] for i in order[run]], device)
-        with autocast(device, dtype):
-            states = network.encode(packed)
-        sizes = packed.mask.sum(1)
-        rows[order[run]] = torch.segment_reduce(states.float(), pooling, lengths=sizes, unsafe=True).cpu().numpy()
+    with autocast(device, dtype):  # around all batches, so that the weights are cast once
+        for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
+            packed = Packed.of([sources[i] for i in order[run]], device)
+            states, sizes = network.encode(packed).float(), packed.spans[:, 1].contiguous()
+            rows[order[run]] = torch.segment_reduce(states, pooling, lengths=sizes, unsafe=True).cpu().numpy()
     return rows
 
 

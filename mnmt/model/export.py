@@ -15,11 +15,22 @@ _POSITIONS = 1024  # CTranslate2 takes inputs this long by default, and fails on
 
 
 def export(folder: Path, out: Path, quantization: str | None = None) -> None:
-    ctranslate2 = import_extra("ctranslate2", "export")
+    import_extra("ctranslate2", "export")
     storage.refuse_to_overwrite(out)
     model = Model.load(folder)
-    network: Any = model.network.requires_grad_(False)
-    settings = model.card.model
+    spec = specification(model.network, model.vocabulary.pieces, model.vocabulary.never_output())
+    try:
+        spec.optimize(quantization=quantization)
+    except ValueError as error:
+        raise MnmtError(str(error)) from None
+    with storage.replacing(out) as partial:
+        partial.mkdir()
+        spec.save(str(partial))
+        model.vocabulary.save(partial)
+
+
+def specification(network: Any, pieces: list[str], never_output: list[int]) -> Any:
+    ctranslate2, settings = import_extra("ctranslate2", "export"), network.requires_grad_(False).settings
     spec = ctranslate2.specs.TransformerSpec.from_config(
         (settings.encoder_layers, settings.decoder_layers),
         settings.heads,
@@ -31,7 +42,7 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
     embedding = network.embedding.weight.numpy()
     spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
     # The bias rules out the pieces that our own search never outputs. It stays finite in float16.
-    never = torch.tensor(model.vocabulary.never_output())
+    never = torch.tensor(never_output)
     bias = network.output_bias if settings.output_bias else torch.zeros(len(embedding))
     spec.decoder.projection.bias = bias.index_fill(0, never, -1e4).numpy()
     for stack, entry, layers, norm in (
@@ -51,22 +62,15 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
             if stack is spec.decoder:
                 _copy_block(to.attention, to.attention.linear, layer.cross, [layer.cross.q, layer.cross.kv])
 
-    spec.register_source_vocabulary(model.vocabulary.pieces)
-    spec.register_target_vocabulary(model.vocabulary.pieces)
+    spec.register_source_vocabulary(pieces)
+    spec.register_target_vocabulary(pieces)
     spec.config.bos_token = "</s>"
     # With mBART's tags the caller places the source's </s>, and gives the target's tag as a prefix.
     spec.config.decoder_start_token = None if settings.tags == "mbart25" else "</s>"
     spec.config.add_source_eos = settings.tags == "target"
     spec.config.layer_norm_epsilon = network.encoder[0].ffn.norm.eps
     spec.validate()
-    try:
-        spec.optimize(quantization=quantization)
-    except ValueError as error:
-        raise MnmtError(str(error)) from None
-    with storage.replacing(out) as partial:
-        partial.mkdir()
-        spec.save(str(partial))
-        model.vocabulary.save(partial)
+    return spec
 
 
 def _copy_block(to: Any, linears: list[Any], block: Any, inputs: list[nn.Linear]) -> None:

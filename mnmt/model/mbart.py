@@ -28,6 +28,7 @@ _CONFIG = {
     "learned_positions": ["max_position_embeddings"],
     "scale_embedding": ["scale_embedding"],
 }
+_MORE_LANGUAGES = 27  # in mBART-50's vocabulary
 _UNUSED_POSITIONS = 2  # at the start of their tables
 
 
@@ -47,6 +48,10 @@ def import_mbart(name: str, out: Path, trim_to: Iterable[str] | None = None) -> 
     schemes = [scheme for scheme, kind in _TOKENIZERS.items() if type(tokenizer).__name__ == kind]
     if not schemes:
         raise MnmtError(f"{name} has a {type(tokenizer).__name__}; it needs {' or '.join(_TOKENIZERS.values())}")
+    if schemes == ["mbart25"] and config.vocab_size - len(tokenizer) == _MORE_LANGUAGES:
+        raise MnmtError(
+            f'{name} has the rows of mBART-50; set "tokenizer_class": "MBart50Tokenizer" in its config.json'
+        )
     values |= _FIXED | {"tags": schemes[0], "output_bias": bool(weights["final_logits_bias"].any())}
     settings = validate(ModelSettings, values, name)
 
@@ -126,8 +131,10 @@ def _load(name: str) -> tuple[Any, Any]:
             model, report = transformers.MBartForConditionalGeneration.from_pretrained(
                 name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
             )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+    except MnmtError:
+        raise
+    except Exception as error:  # a damaged file may raise anything, from any of several libraries
+        reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
         raise MnmtError(f"could not load {name}, from a folder or the Hugging Face Hub: {reason}") from None
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise MnmtError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")

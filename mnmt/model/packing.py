@@ -1,4 +1,4 @@
-"""Sentences laid end to end. Only attention sees them padded."""
+"""Sentences laid end to end. Only a GPU's attention sees them padded."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ class Packed:
     slots: Tensor  # [T], each token's place in the flattened [B, L]
     sources: Tensor  # [B, L], each slot's token; padding repeats the sentence's last
     mask: Tensor  # [B, L], true for real tokens
+    spans: Tensor  # [B, 2], each sentence's first token and its length
 
     @classmethod
     def of(cls, sentences: Sequence[Any], device: torch.device) -> "Packed":
@@ -25,8 +26,9 @@ class Packed:
         places = np.arange(lengths.max())
         mask = places < lengths
         slots = np.flatnonzero(mask)
-        sources = lengths.cumsum(0) - lengths + np.minimum(places, lengths - 1)
-        arrays = np.concatenate(sentences, dtype=np.int64), slots % len(places), slots, sources, mask
+        starts = lengths.cumsum(0) - lengths
+        sources, spans = starts + np.minimum(places, lengths - 1), np.hstack([starts, lengths])
+        arrays = np.concatenate(sentences, dtype=np.int64), slots % len(places), slots, sources, mask, spans
         return cls(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays))
 
     def pad(self, states: Tensor) -> Tensor:

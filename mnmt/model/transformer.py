@@ -1,6 +1,5 @@
 """An encoder-decoder Transformer with one embedding for source, target and output. States are [tokens, width]."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Literal
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from mnmt.model.attention import cross_attention, self_attention
 from mnmt.model.dropout import dropout
 from mnmt.model.linear import Linear, linear
 from mnmt.model.packing import Packed
@@ -39,14 +39,6 @@ class ModelSettings(Settings):
         return self
 
 
-@dataclasses.dataclass
-class LayerCache:
-    """A decoder layer's keys and values while it decodes B sentences with K beams each."""
-
-    source: Tensor  # [2, B, heads, S, d], shared by a sentence's beams
-    past: Tensor  # [steps, 2, B·K, heads, d]. Steps come first so that reordering the beams takes one copy
-
-
 class Block(nn.Module):
     """A residual branch with its norm, before the branch or after the sum."""
 
@@ -61,20 +53,6 @@ class Block(nn.Module):
         x = x + dropout(self.out(branch(self.norm(x) if pre else x)), self.settings.dropout * self.training)
         return x if pre else self.norm(x)
 
-    def split_heads(self, padded: Tensor) -> Tensor:
-        """[B, L, n·width] → [n, B, heads, L, d]."""
-        heads = self.settings.heads
-        return padded.unflatten(2, (-1, heads, self.settings.width // heads)).permute(2, 0, 3, 1, 4)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
-    """[B, heads, L, d] each → [B, L, width]."""
-    if query.is_cpu and query.requires_grad and query.itemsize < 4:
-        with torch.autocast("cpu", enabled=False):  # on sentences, torch's half-precision backward is 7 times slower
-            return _attend(query.float(), key.float(), value.float(), mask, causal).to(query.dtype)
-    mask = None if mask is None else mask[:, None, None, :]
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
-
 
 class SelfAttention(Block):
     def __init__(self, settings: ModelSettings) -> None:
@@ -82,23 +60,7 @@ class SelfAttention(Block):
         self.qkv = Linear(settings.width, 3 * settings.width)
 
     def forward(self, x: Tensor, packed: Packed, causal: bool) -> Tensor:
-        def branch(x: Tensor) -> Tensor:
-            query, key, value = self.split_heads(packed.pad(self.qkv(x)))
-            # Padding is on the right, so a causal mask hides it too.
-            return packed.unpad(_attend(query, key, value, None if causal else packed.mask, causal))
-
-        return self.residual(x, branch)
-
-    def step(self, x: Tensor, past: Tensor) -> Tensor:
-        """Writes this step's keys and values into the last entry of `past`."""
-
-        def branch(x: Tensor) -> Tensor:
-            qkv = self.split_heads(self.qkv(x)[:, None])
-            past[-1] = qkv[1:, :, :, 0]
-            key, value = past.permute(1, 2, 3, 0, 4)
-            return _attend(qkv[0], key, value, None)[:, 0]
-
-        return self.residual(x, branch)
+        return self.residual(x, lambda x: self_attention(self.qkv(x), packed, self.settings.heads, causal))
 
 
 class CrossAttention(Block):
@@ -107,19 +69,10 @@ class CrossAttention(Block):
         self.q = Linear(settings.width, settings.width)
         self.kv = Linear(settings.width, 2 * settings.width)
 
-    def keys_and_values(self, memory: Tensor, source: Packed) -> Tensor:
-        return self.split_heads(source.pad(self.kv(memory)))
-
-    def forward(self, x: Tensor, kv: Tensor, source_mask: Tensor, target: Packed | None) -> Tensor:
-        """Without `target`, x is one step's [B·K, width], and a sentence's beams are its K queries."""
-
-        def branch(x: Tensor) -> Tensor:
-            padded = target.pad(self.q(x)) if target else self.q(x).unflatten(0, (len(source_mask), -1))
-            key, value = kv
-            attended = _attend(self.split_heads(padded).squeeze(0), key, value, source_mask)
-            return target.unpad(attended) if target else attended.flatten(0, 1)
-
-        return self.residual(x, branch)
+    def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed) -> Tensor:
+        return self.residual(
+            x, lambda x: cross_attention(self.q(x), self.kv(memory), target, source, self.settings.heads)
+        )
 
 
 class FeedForward(Block):
@@ -128,8 +81,7 @@ class FeedForward(Block):
         self.up = Linear(settings.width, settings.ffn)
 
     def forward(self, x: Tensor) -> Tensor:
-        activation = F.gelu if self.settings.activation == "gelu" else torch.relu_
-        return self.residual(x, lambda x: activation(self.up(x)))
+        return self.residual(x, lambda x: self.up(x, self.settings.activation))
 
 
 class Input(nn.Module):
@@ -167,11 +119,12 @@ class DecoderLayer(nn.Module):
         self.attention, self.cross, self.ffn = SelfAttention(settings), CrossAttention(settings), FeedForward(settings)
 
     def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed) -> Tensor:
-        x = self.attention(x, target, causal=True)
-        return self.ffn(self.cross(x, self.cross.keys_and_values(memory, source), source.mask, target))
+        return self.ffn(self.cross(self.attention(x, target, causal=True), target, memory, source))
 
-    def step(self, x: Tensor, cache: LayerCache, source_mask: Tensor) -> Tensor:
-        return self.ffn(self.cross(self.attention.step(x, cache.past), cache.source, source_mask, None))
+    def step(self, x: Tensor, to_past: Callable[[Tensor], Tensor], to_source: Callable[[Tensor], Tensor]) -> Tensor:
+        """One token of each beam. The two functions attend, with cached keys and values."""
+        x = self.attention.residual(x, lambda x: to_past(self.attention.qkv(x)))
+        return self.ffn(self.cross.residual(x, lambda x: to_source(self.cross.q(x))))
 
 
 class Transformer(nn.Module):

@@ -86,13 +86,18 @@ def diverged(what: str, also: str = "") -> MnmtError:
     )
 
 
+def check_apex(device: torch.device) -> None:
+    _apex_adam([nn.Parameter(torch.zeros(1, device=device))], {})
+
+
 def _apex_adam(parameters: list[nn.Parameter], settings: dict[str, Any]) -> Any:
     try:
         from apex.optimizers import FusedAdam
 
         if not parameters[0].is_cuda:
             raise RuntimeError("it runs on CUDA only")
-        return FusedAdam(parameters, adam_w_mode=True, **settings)
+        with torch.cuda.device(parameters[0].device):  # it puts a buffer on the current one
+            return FusedAdam(parameters, adam_w_mode=True, **settings)
     except (ImportError, RuntimeError) as error:
         raise MnmtError(
             f'optimizer = "apex" cannot be used: {error}. Build github.com/NVIDIA/apex with its CUDA extensions '

@@ -1,5 +1,6 @@
 """A run's output folder: whose it is, and which recipe it was last given."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def claim(recipe: Recipe, out: Path) -> None:
 
 
 def read_recipe(out: Path) -> Recipe:
-    return validate(Recipe, storage.read_json(out / FILE_NAME, "run")["recipe"], out / FILE_NAME)
+    recipe = validate(Recipe, storage.read_json(out / FILE_NAME, "run")["recipe"], out / FILE_NAME)
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"folder": out / recipe.data.folder})})
 
 
 def write_recipe(recipe: Recipe, out: Path) -> None:
@@ -32,14 +34,20 @@ def write_recipe(recipe: Recipe, out: Path) -> None:
     folder = recipe.data.folder.expanduser().absolute()
     if (out / "data").exists() and not training_files(recipe.data)[0].exists():
         console.print(f"warning: the text is not in {folder}; going on with the prepared data")
-        folder = read_recipe(out).data.folder
+        folder = read_recipe(out).data.folder.absolute()
     values = recipe.model_dump(mode="json")
-    values["data"]["folder"] = str(folder)
+    here, there = out.resolve(), folder.resolve()  # text that belongs to the run moves with it
+    inside = there.is_relative_to(here) or (here.is_relative_to(there) and (there / FILE_NAME).exists())
+    values["data"]["folder"] = os.path.relpath(there, here) if inside else str(folder)
     storage.write_json(out / FILE_NAME, "run", {"recipe": values, "initial_weights": _initial_weights(recipe)})
 
 
+def has_begun(out: Path) -> bool:
+    return any(out.glob(f"*/{checkpoint.FILE_NAME}")) or any(out.glob(f"*/{CARD}"))
+
+
 def check_same_run(recipe: Recipe, out: Path, allow_changes: bool) -> None:
-    if any(out.glob(f"*/{checkpoint.FILE_NAME}")) or any(out.glob(f"*/{CARD}")):
+    if has_begun(out):
         free: Any = dict.fromkeys(("stages", "decoding", "initial_model"), True) | {"data": {"folder", "test"}}
         before, after = (each.model_dump(mode="json", exclude=free) for each in (read_recipe(out), recipe))
         changes = differences(before, after)

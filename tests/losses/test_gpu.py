@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mnmt.losses import crossconst_loss
-from oracle import CROSSCONST, assert_matches, expected, make_batch, run
+from oracle import CROSSCONST, assert_matches, assert_near, expected, make_batch, run
 
 launch = pytest.importorskip("mnmt_kernels.gpu.launch")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -65,6 +65,21 @@ def test_no_host_synchronisation():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_matches(actual, wanted)
+
+
+@needs_gpu
+@pytest.mark.usefixtures("_much_gpu_memory")
+def test_every_one_of_more_than_2_to_the_31_elements():
+    """Whole rows of 8 GiB of logits, in place. They repeat 16 rows, so float64 need only see those."""
+    repeats, (a, b, target) = 540, make_batch((16, 250_027), torch.float16, "cuda")
+    loss, *gradients = expected(a, b, target, 1024.0, **CROSSCONST)
+    many = [x.repeat(repeats, 1).requires_grad_() for x in (a, b)]
+    assert many[0].numel() > 2**31
+    actual = crossconst_loss(*many, target.repeat(repeats), inplace=True)
+    for ours, wanted in zip(torch.autograd.grad(actual * 1024 * repeats, many), gradients, strict=True):
+        for part in ours.view(-1, 16, 250_027).split(20):
+            assert_near(part.float().mean(0), wanted, 2**-10)
+    assert_near(actual, loss, 1e-5)
 
 
 @needs_gpu

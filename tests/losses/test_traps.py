@@ -138,13 +138,17 @@ def test_two_backwards_with_different_scales(backend):
         assert_matches([loss, *grads], expected(a, b, target, scale, **CROSSCONST))
 
 
+@pytest.mark.usefixtures("_much_gpu_memory")
 def test_float16_with_a_loss_scale(backend):
     """The mean of 4096 rows, all but eight of which the CPU leaves to `normalizer`."""
     rows = 4096 if backend.device == "cuda" else 8
     a, b, target = make_batch((rows, 32_000), torch.float16, backend.device)
     options = {"label_smoothing": 0.1, "normalizer": 4096}
     actual = run(crossconst_loss, [a, b], target, 65_536.0, backend=backend.name, **options)
-    wanted = expected(a, b, target, 65_536.0, **options, **CROSSCONST)
+    # In slices, which the normalizer lets add up: all rows at once would take 12 GiB in float64.
+    slices = zip(a.split(256), b.split(256), target.split(256), strict=True)
+    losses, *gradients = zip(*(expected(*part, 65_536.0, **options, **CROSSCONST) for part in slices), strict=True)
+    wanted = [sum(losses), *map(torch.cat, gradients)]
     assert_matches(actual, wanted)
     # The smoothing's ε/V is 1e-9 before the scale: gone, if it were rounded then.
     small = wanted[1].abs() < 1e-4
@@ -183,6 +187,7 @@ def test_autocast_with_float32_parameters(backend, dtype):
     assert_near(layer.weight.grad, grad_a.T @ x.double() + grad_b.T @ y.double(), 2 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.usefixtures("_much_gpu_memory")
 @pytest.mark.parametrize("axis", ["rows", "columns"])
 def test_offsets_past_32_bits(backend, axis):
     """A view that reaches over 2³¹ elements. On a CPU, the pages that are never touched cost nothing."""

@@ -118,7 +118,9 @@ def clustered(rows):
     return (side + 2 * centres[torch.randint(40, (len(side),))] for side in embeddings(rows, rows + 100, 64))
 
 
-@pytest.mark.parametrize("budget", [1 << 30, 620_000])
+@pytest.mark.parametrize(
+    "budget", [1 << 30, 780_000 if torch.cuda.is_available() else 620_000]
+)  # the least for an index
 def test_the_index_finds_nearly_all_and_its_cosines_are_exact(budget):
     x, y = clustered(2200)
     exact, found = two_way_top_k(x, y), two_way_top_k(x, y, approximate=Approximate(), memory_budget=budget)

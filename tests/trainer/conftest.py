@@ -2,6 +2,9 @@ import pytest
 
 import mnmt
 from mnmt.data.toy import write_toy_corpus
+from mnmt.decoding import search
+from mnmt.model import attention
+from mnmt_kernels import best
 from tiny import make_recipe
 
 
@@ -22,5 +25,13 @@ def trained(corpus, tmp_path_factory):
         "stages.first.save_every=150",
         "model.width=32",
     ]
-    mnmt.train(make_recipe(corpus, *settings, "training.keep_snapshots=2"), out)
+    mnmt.train(make_recipe(corpus, *settings, "training.keep_snapshots=2"), out, device="cpu")
     return out
+
+
+@pytest.fixture(params=["native", "padded"])
+def _either_attention(request, monkeypatch):
+    """On a CPU too, the padded attention and the plain top-k that a GPU takes."""
+    if request.param == "padded":
+        monkeypatch.setattr(attention, "is_native", lambda *_: False)
+        monkeypatch.setattr(search, "best_of_rows", best.reference)

@@ -197,7 +197,7 @@ def test_repeats_and_held_out_sentences_never_enter(text, unbroken, tmp_path):
         lines += ["", "...", lines[0], lines[1].upper(), *(x.lower().rstrip(".") for x in held_out.values())]
         (dirty / f"mono.{language}.gz").write_bytes(gzip.compress("\r\n".join(lines).encode("utf-8-sig")))
     for language, extra in (("en", "Something new.\n"), ("de", held_out["de"])):
-        (dirty / f"seed.{language}").write_text((text / f"seed.{language}").read_text() + extra)
+        (dirty / f"seed.{language}").write_text((text / f"seed.{language}").read_text() * 2 + f"Berlin\n{extra}")
     tests = "data.test=[{pairs = ['en-fr'], files = 'test.{lang}'}]"
     out = criss(dirty, tmp_path / "out", "data.monolingual.0.files=mono.{lang}.gz", tests)
     for name in ("en.txt", "de.txt", "fr.txt", "train1.en-de.tsv"):
@@ -206,14 +206,23 @@ def test_repeats_and_held_out_sentences_never_enter(text, unbroken, tmp_path):
 
 
 def test_selection(tmp_path):
-    candidates = ["1.5\tParis!\tparis", "1.4\ta\tb", "1.3\tc\td", "1.2\te\tf", "1.1\tg\th", "1.0\ti\tj"]
+    candidates = [
+        "1.5\tParis!\tparis",
+        "1.4\ta\tb",
+        "1.3\tc\td",
+        "1.2\te\tf",
+        "1.15\tlong\tz",
+        "1.1\tg\th",
+        "1.0\ti\tj",
+    ]
     write_lines(pairs.candidates_file(tmp_path, "en-de"), candidates, "utf-8")
     write_lines(tmp_path / "seed", ["D\tC"], "utf-8")
     seed = [Bitext("de", "en", (tmp_path / "seed",), True)]
 
     def kept(threshold, most, validates=False):
-        mined = pairs.select(tmp_path, "en-de", pairs.Cut(threshold, most), seed, set(), validates)
-        assert (mined.copies, sum(mined.histogram.counts)) == (2, 6)
+        training = pairs.Training(seed, lambda sentence: sentence != "long", not validates)
+        mined = pairs.select(tmp_path, "en-de", pairs.Cut(threshold, most), training, set())
+        assert (mined.copies, sum(mined.histogram.counts)) == (2, 7)
         return "".join(x for x, _ in rows(tmp_path / "train.en-de.tsv")), mined.lowest
 
     assert [kept(1.0, None), kept(0, 2), kept(1.15, 3)] == [("aeg", 1.1), ("ae", 1.2), ("ae", 1.2)]
@@ -235,6 +244,26 @@ def test_longer_pretraining_after_too_few_pairs_is_mined_afresh(text, unbroken, 
         criss(text, tmp_path, "criss.threshold=9", "stages.pretrained.updates=2")
     criss(text, tmp_path, allow_changes=True)
     assert (tmp_path / "report.md").read_bytes() == (unbroken / "report.md").read_bytes()
+
+
+def test_a_start_stage_that_is_added_later_is_trained_but_not_once_the_rounds_have_begun(text, tmp_path):
+    with pytest.raises(MnmtError, match="round-1 mined 0"):
+        criss(text, tmp_path, "criss.threshold=9")
+    stages = "pretrained = {denoising = 0.5}, %sstart = {start_from = 'pretrained'}"
+    criss(text, tmp_path, f"stages={{{stages % ''}}}", "criss.rounds=1")
+    assert Record.load(tmp_path / "round-1").weights != weights_digest(tmp_path / "pretrained")
+    with pytest.raises(MnmtError, match=r"stages\.more is new"):
+        criss(text, tmp_path, f"stages={{{stages % 'more = {}, '}}}")
+
+
+def test_a_useless_test_set_is_named_at_once_and_may_be_repaired(text, tmp_path):
+    (tmp_path / "test.en").write_text("A dog.\n")
+    (tmp_path / "test.de").write_text("\n")
+    with pytest.raises(MnmtError, match=r"no pair of sentences in .*test\.en and"):
+        criss(text, tmp_path / "out", f"data.test=[{{pairs = ['en-de'], files = '{tmp_path}/test.{{lang}}'}}]")
+    with pytest.raises(MnmtError, match="as too long"):
+        criss(text, tmp_path / "out", "data.max_length=4", "data.train.0.files=test.{lang}")
+    assert (criss(text, tmp_path / "out", "criss.rounds=1") / "final").exists()
 
 
 def test_no_parallel_text_at_all(text, tmp_path):
@@ -268,6 +297,10 @@ def test_changes_to_a_run(text, unbroken, tmp_path):
     criss(tmp_path / "gone", out, "criss.rounds=3", "criss.max_pairs=20", allow_changes=True)
     assert [len(rows(out / f"round-{number}/train.en-de.tsv")) > 20 for number in (1, 2, 3)] == [True, True, False]
     assert weights_digest(out / "final") == weights_digest(out / "round-3/training/model")
+    moved = out.rename(tmp_path / "again")
+    invoke("evaluate", moved / "round-1/training/model", "--valid", "--device=cpu")
+    out = criss(text, moved, "criss.rounds=1", "decoding.beam=2")
+    assert Model.load(out / "final").card.decoding.beam == Record.load(out / "round-0").scoring["beam"] == 2
     shutil.rmtree(out / "round-1")
     with pytest.raises(MnmtError, match="round-2 was made from a round that is gone"):
         criss(text, out)

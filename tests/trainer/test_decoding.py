@@ -56,6 +56,7 @@ def plain_beam_search(network, source, limit, beam, penalty):
     return max(ended)[1]
 
 
+@pytest.mark.usefixtures("_either_attention")
 @pytest.mark.parametrize(("beam", "penalty"), [(1, 1.0), (2, 0.0), (3, 0.6), (5, 1.0), (12, 2.0)])
 @pytest.mark.parametrize("seed", range(3))
 def test_equals_a_plain_beam_search(seed, beam, penalty):

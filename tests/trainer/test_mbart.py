@@ -219,6 +219,8 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickle"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "damaged"),
         (lambda folder: (folder / "sentencepiece.bpe.model").unlink(), "lacks mBART's vocabulary|could not load"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "could not load"),
+        (lambda folder: edit_config(folder, d_model="wide"), "could not load"),
         (lambda folder: edit_config(folder, model_type="bart"), "is a bart model"),
         (lambda folder: edit_config(folder, encoder_layers=3), "lacks 16 weights"),
         (lambda folder: edit_config(folder, decoder_attention_heads=4), "different encoder_attention_heads"),
@@ -230,6 +232,13 @@ def test_what_cannot_be_imported_is_named(checkpoint, tmp_path, damage, message)
     with pytest.raises(MnmtError, match=message):
         import_mbart(str(tmp_path / "copy"), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("checkpoint", ["MBart50Tokenizer"], indirect=True)
+def test_mbart_50_is_not_taken_for_mbart_25(checkpoint, tmp_path):
+    (shutil.copytree(checkpoint, tmp_path / "copy") / "tokenizer_config.json").unlink()
+    with pytest.raises(MnmtError, match="has the rows of mBART-50"):
+        import_mbart(str(tmp_path / "copy"), tmp_path / "out")
 
 
 def test_only_mbart_goes_to_transformers(trained, tmp_path):

@@ -62,6 +62,7 @@ def plain_logits(network, source, y):
     return finish(network.decoder_norm, x) @ network.embedding.weight.double().T
 
 
+@pytest.mark.usefixtures("_either_attention")
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize(
     ("settings", "ce_weights", "kl_weights"),
@@ -123,6 +124,10 @@ def test_products_large_enough_for_onednn_keep_their_precision(rows, with_bias):
     bias = bias if with_bias else None
     with torch.inference_mode():
         assert_near(linear(x, weight, bias), wanted, 1e-6)
+        assert_near(
+            linear(x, weight / 16, bias, "gelu"), nn.functional.gelu(linear(x, weight / 16, bias).double()), 1e-6
+        )
+        assert_near(linear(x, weight, bias, "relu"), wanted.relu(), 1e-6)
         with torch.autocast("cpu", torch.bfloat16):
             assert linear(x, weight, bias).dtype == torch.bfloat16
     linear(x, weight, bias).sum().backward()

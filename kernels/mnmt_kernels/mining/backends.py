@@ -13,6 +13,8 @@ from mnmt_kernels import _native
 from mnmt_kernels.mining import cpu, reference
 from mnmt_kernels.mining.keys import Side
 
+_CUDA = "mnmt_kernels.mining.cuda"
+
 
 class Backend(Protocol):
     """All tensors are contiguous and on one device. Rows, cosines and means are float32."""
@@ -43,21 +45,22 @@ def choose(device: torch.device) -> Backend:
         return cpu
     if device.type != "cuda" or torch.version.hip:
         return reference
-    try:
-        return _launched(importlib.import_module("mnmt_kernels.mining.cuda"), device)
-    except (ImportError, RuntimeError) as error:
-        warnings.warn(
-            f"mnmt is mining with slow plain torch on {device}, because its CUDA extension does not run ({error}). "
-            "Install mnmt again with nvcc on the PATH, or CUDA_HOME set. That toolkit must suit the driver, and a "
-            "V100 needs CUDA 12.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    if reason := cuda_obstacle(device):
+        warnings.warn(f"mnmt is mining with slow plain torch on {device}: {reason}", RuntimeWarning, stacklevel=1)
         return reference
+    return importlib.import_module(_CUDA)
 
 
-def _launched(kernels: Backend, device: torch.device) -> Backend:
+def cuda_obstacle(device: torch.device) -> str | None:
     """The extension imports anywhere. Only a launch shows that its toolkit suits this driver and card."""
-    row = torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
-    kernels.cosines(row, row, row[:, :1].int())
-    return kernels
+    try:
+        kernels, row = importlib.import_module(_CUDA), torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
+        kernels.cosines(row, row, row[:, :1].int())
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, RuntimeError) as error:
+        return (
+            f"its CUDA extension does not run ({error}). Install mnmt again with nvcc on the PATH, or CUDA_HOME set. "
+            "That toolkit must suit the driver, and a V100 needs CUDA 12."
+        )
+    return None

@@ -25,6 +25,10 @@ inline void store(Half* to, Pair v) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + kLanes), _mm512_cvtps_ph(v.second, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#include "simd/steps.h"
+// The loops come after what they use.
+#include "simd/attention_loops.h"
+#include "simd/best_loops.h"
 #include "simd/loss_loops.h"
 
 }  // namespace mnmt::avx512

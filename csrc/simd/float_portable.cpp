@@ -40,6 +40,10 @@ inline void store(Half* to, Pair v) {
   std::memcpy(to, &both, sizeof both);
 }
 
+#include "simd/steps.h"
+// The loops come after what they use.
+#include "simd/attention_loops.h"
+#include "simd/best_loops.h"
 #include "simd/loss_loops.h"
 
 }  // namespace mnmt::portable

@@ -1,0 +1,94 @@
+"""The decoder's keys and values, while it extends K beams of each of B sentences. K is 1 at the first step."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mnmt.model import attention
+from mnmt.model.packing import Packed
+from mnmt_kernels import attention as native
+
+
+class Cache(Protocol):
+    def attend_to_past(self, layer: int, qkv: Tensor) -> Tensor:
+        """[B·K, 3·width] → [B·K, width]. It stores this step's keys and values."""
+
+    def attend_to_source(self, layer: int, q: Tensor) -> Tensor:
+        """[B·K, width] → the same. A sentence's beams share its source."""
+
+    def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
+        """The next step has these beams, of these sentences or of all."""
+
+
+def make_cache(sources: list[Tensor], packed: Packed, heads: int) -> Cache:
+    """`sources` are each layer's keys and values of the source, [S, 2·width]."""
+    return (_Indexed if attention.is_native(sources[0]) else _Padded)(sources, packed, heads)
+
+
+class _Padded:
+    """For torch's attention, which takes whole tensors, so choosing beams copies their past."""
+
+    def __init__(self, sources: list[Tensor], packed: Packed, heads: int) -> None:
+        self.heads, self.mask = heads, packed.mask
+        self.sources = [attention.split_heads(packed.pad(kv), 2, heads).contiguous() for kv in sources]
+        # [steps, 2, B·K, heads, d]. Steps come first so that choosing beams and making room take one copy.
+        self.pasts = [kv.new_empty((1, *kv[:, :, :, 0].shape)) for kv in self.sources]
+
+    def attend_to_past(self, layer: int, qkv: Tensor) -> Tensor:
+        split, past = attention.split_heads(qkv[:, None], 3, self.heads), self.pasts[layer]
+        past[-1] = split[1:, :, :, 0]
+        key, value = past.permute(1, 2, 3, 0, 4)
+        return attention.padded_attention(split[0], key, value, None)[:, 0]
+
+    def attend_to_source(self, layer: int, q: Tensor) -> Tensor:
+        (query,), (key, value) = (
+            attention.split_heads(q.unflatten(0, (len(self.mask), -1)), 1, self.heads),
+            self.sources[layer],
+        )
+        return attention.padded_attention(query, key, value, self.mask).flatten(0, 1)
+
+    def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
+        for layer, old in enumerate(self.pasts):
+            self.pasts[layer] = old.new_empty((len(old) + 1, 2, len(beams), *old.shape[3:]))
+            torch.index_select(old, 2, beams, out=self.pasts[layer][:-1])
+        if sentences is not None:
+            self.sources, self.mask = [kv.index_select(1, sentences) for kv in self.sources], self.mask[sentences]
+
+
+class _Indexed:
+    """For the native kernel. Keys and values stay where they were written, and each beam lists its rows."""
+
+    def __init__(self, sources: list[Tensor], packed: Packed, heads: int) -> None:
+        self.heads, self.sources, self.spans = heads, sources, packed.spans
+        self.pasts = [kv.new_empty((0, kv.shape[1])) for kv in sources]
+        self.used, self.rows = 0, packed.spans.new_empty((len(packed.spans), 0))
+        self._begin_step()
+
+    def attend_to_past(self, layer: int, qkv: Tensor) -> Tensor:
+        past, width = self.pasts[layer], qkv.shape[1] // 3
+        past[self.used - len(qkv) : self.used] = qkv[:, width:]
+        return native.attend(qkv[:, :width], past, self.heads, self.own)
+
+    def attend_to_source(self, layer: int, q: Tensor) -> Tensor:
+        return native.attend(q, self.sources[layer], self.heads, self.cross)
+
+    def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
+        self.rows, self.spans = self.rows[beams], self.spans if sentences is None else self.spans[sentences]
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        beams, start = len(self.rows), self.used
+        self.used += beams
+        self.rows = torch.cat([self.rows, torch.arange(start, self.used, device="cpu")[:, None]], 1)
+        if self.used > len(self.pasts[0]):
+            for layer, old in enumerate(self.pasts):  # pages that are never written cost nothing
+                self.pasts[layer] = old.new_empty((max(2 * start, 32 * beams) + beams, old.shape[1]))
+                self.pasts[layer][:start] = old[:start]
+        self.own = native.Groups(_even_spans(beams, 1), _even_spans(*self.rows.shape), self.rows)
+        self.cross = native.Groups(_even_spans(len(self.spans), beams // len(self.spans)), self.spans)
+
+
+def _even_spans(count: int, size: int) -> Tensor:
+    starts = torch.arange(0, count * size, size, device="cpu")
+    return torch.stack([starts, torch.full_like(starts, size)], 1)
