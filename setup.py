@@ -74,7 +74,7 @@ else:
 setup(
     packages=find_packages(include=["mnmt", "mnmt.*"]) + find_packages("kernels"),
     package_dir={"mnmt": "mnmt", "mnmt_kernels": "kernels/mnmt_kernels"},
-    package_data={"": ["py.typed", "*.pyi"]},
+    package_data={"": ["py.typed", "*.pyi"], "mnmt": ["recipes/*.toml", "recipes/*.py"]},
     ext_modules=modules,
     cmdclass={"build_ext": BuildWithCuda},
 )

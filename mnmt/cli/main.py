@@ -25,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A TOML file.")]
+RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A TOML file, or a name that `mnmt recipe` lists.")]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model's folder, such as RUN/final.")]
 RunFolder = Annotated[Path, Option("--out", help="The run's folder. The same command again resumes it.")]
 NewFolder = Annotated[Path, Option("--out", help="A new or empty folder.")]
@@ -218,6 +218,30 @@ def demo(out: RunFolder, device: Device = "auto") -> None:
     from mnmt.cli.demo import run_demo
 
     run_demo(out, device)
+
+
+@app.command("recipe")
+def show_recipe(name: Annotated[str | None, Argument(help="Without one, the names are listed.")] = None) -> None:
+    """Print one of the recipes that come with mnmt, to start your own from."""
+    from mnmt.training.recipe import built_in_recipes
+
+    recipes = built_in_recipes()
+    if name is not None and name not in recipes:
+        raise MnmtError(f"there is no recipe {name!r}; mnmt has {', '.join(recipes)}")
+    sys.stdout.buffer.write(recipes[name].read_bytes() if name else "".join(f"{x}\n" for x in recipes).encode())
+
+
+@app.command()
+def doctor() -> None:
+    """Check each backend on this machine against float64, and say why the others are off."""
+    from mnmt.doctor import describe, examine
+
+    print(describe(), end="\n\n")
+    failed = False
+    for finding in examine():
+        print(f"{finding.state:<7}{finding.subject:<26} {finding.detail}", flush=True)
+        failed |= finding.state == "FAILED"
+    raise typer.Exit(int(failed))
 
 
 for _command in (mining.mine, mining.embed, mining.similarity):

@@ -98,7 +98,7 @@ def _apex_adam(parameters: list[nn.Parameter], settings: dict[str, Any]) -> Any:
             raise RuntimeError("it runs on CUDA only")
         with torch.cuda.device(parameters[0].device):  # it puts a buffer on the current one
             return FusedAdam(parameters, adam_w_mode=True, **settings)
-    except (ImportError, RuntimeError) as error:
+    except Exception as error:  # the other apex may raise anything as it is imported
         raise MnmtError(
             f'optimizer = "apex" cannot be used: {error}. Build github.com/NVIDIA/apex with its CUDA extensions '
             '(the "apex" that pip finds is another project), or use optimizer = "torch".'

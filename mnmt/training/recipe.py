@@ -148,8 +148,20 @@ class Recipe(Settings):
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Reads a recipe. Each override is `dotted.key=value`, such as `stages.final.alpha=0.5`."""
-    return parse_recipe("\n".join(read_lines(Path(path))), overrides, path)
+    """Reads a recipe's file; or, if there is no such file, the built-in recipe of that name, such as "multi30k".
+
+    Each override is `dotted.key=value`, such as `stages.final.alpha=0.5`.
+    """
+    file, known = Path(path), built_in_recipes()
+    if not file.exists() or file.is_dir():
+        if os.fspath(path) not in known:
+            raise MnmtError(f"there is no file {path}, and the built-in recipes are {', '.join(known)}")
+        file = known[os.fspath(path)]
+    return parse_recipe("\n".join(read_lines(file)), overrides, path)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))}
 
 
 def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:

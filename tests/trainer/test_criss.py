@@ -355,7 +355,7 @@ def test_the_multi30k_recipe_runs_on_stand_in_files(tmp_path):
     write_toy_corpus(tmp_path, {"train": 1300, "val": 3, "test_2016_flickr": 3})
     for path in tmp_path.glob("*.??"):
         write_lines(Path(f"{path}.gz"), read_lines(path), "utf-8")
-    assert run(MNMT[0], ROOT / "examples/split_multi30k.py", tmp_path, tmp_path / "split").returncode == 0
+    assert run(*MNMT[:2], "mnmt.recipes.split_multi30k", tmp_path, tmp_path / "split").returncode == 0
     english, gold = set(read_lines(tmp_path / "split/mono.en")), rows(tmp_path / "split/gold.en-de.tsv")
     assert (len(english), sum(x in english for x, _ in gold)) == (200, 100)
     settings = [f"--set={x}" for x in (*SHORT, "model.width=16", "data.max_length=24")]

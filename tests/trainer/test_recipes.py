@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import mnmt
 from mnmt import MnmtError
+from mnmt.cli.main import app
 from mnmt.data.corpus import Corpus, DataSettings, Monolingual, find_bitexts
 from mnmt.data.noise import NoiseSettings
 from mnmt.model.folder import DecodingSettings
@@ -58,6 +60,20 @@ def test_a_stage_overrides_the_shared_settings_and_the_command_line_overrides_bo
 def test_noise_settings_are_merged_key_by_key():
     recipe = make_recipe(".", "stages.second.noise={mask = 0.1, span = 9}", "training.noise.span=2")
     assert [(stage.noise.mask, stage.noise.span) for stage in recipe.stages.values()] == [(0.35, 2), (0.1, 2)]
+
+
+def test_built_in_recipes_are_listed_printed_and_found_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "multi30k").mkdir()  # the data's folder may well have that name
+    assert CliRunner().invoke(app, ["recipe"]).stdout.split() == sorted(x.stem for x in ROOT.glob("recipes/*.toml"))
+    (tmp_path / "mine.toml").write_bytes(CliRunner().invoke(app, ["recipe", "multi30k"]).stdout_bytes)
+    assert (
+        mnmt.load_recipe("multi30k")
+        == mnmt.load_recipe("mine.toml")
+        == mnmt.load_recipe(ROOT / "recipes/multi30k.toml")
+    )
+    with pytest.raises(MnmtError, match=r"no file multi3k, and the built-in recipes are .*multi30k"):
+        mnmt.load_recipe("multi3k")
 
 
 def test_schedules():

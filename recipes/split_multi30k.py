@@ -1,4 +1,4 @@
-"""Makes the text for recipes/criss-multi30k.toml: python examples/split_multi30k.py MULTI30K OUT
+"""Makes the text for criss-multi30k.toml: python -m mnmt.recipes.split_multi30k MULTI30K OUT
 
 500 captions are the English-German seed, and 500 others the English-French one. The other 28,000 are cut into thirds,
 and each language gets two of them, shuffled. So half of a language's sentences have a translation in any other.
