@@ -56,7 +56,7 @@ def _cpu() -> Iterator[Finding]:
     from mnmt_kernels import _native, cpu
 
     forced = os.environ.get("MNMT_CPU_ISA")
-    checks = (functools.partial(_losses, _CPU, "cpu", list(_TOLERANCE)), functools.partial(_mining, _CPU), _attention)
+    checks = (lambda: _losses(_CPU, "cpu", list(_TOLERANCE)), lambda: _mining(_CPU), _attention)
     for name in (isa.name for isa in _native.Isa):
         if name not in cpu.ISAS:
             yield Finding(f"CPU, {name}", "off", "this CPU lacks the instructions")

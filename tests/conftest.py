@@ -61,14 +61,17 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True, scope="session")
 def _interpreter_rounds_like_a_gpu():
-    """Triton's interpreter truncates to bfloat16, where the compiled kernels round to nearest."""
+    """Triton's interpreter truncates to bfloat16, where the compiled kernels round to nearest.
+
+    That of 3.6 also takes a loop's bound in a way that numpy 2.4 refuses.
+    """
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         yield
         return
     import triton.language as tl
     from triton.runtime import interpreter
 
-    convert = interpreter._convert_float
+    convert, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
 
     def convert_through_torch(data, source, destination, rounding):
         if (source, destination) == (tl.float32, tl.bfloat16):
@@ -77,7 +80,11 @@ def _interpreter_rounds_like_a_gpu():
             return torch.tensor(data).view(torch.bfloat16).float().numpy()
         return convert(data, source, destination, rounding)
 
-    with mock.patch.object(interpreter, "_convert_float", convert_through_torch):
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with mock.patch.multiple(interpreter, _convert_float=convert_through_torch, _patch_lang_tensor=patch_with_index):
         yield
 
 

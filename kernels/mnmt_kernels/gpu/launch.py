@@ -12,7 +12,7 @@ from torch import Tensor
 from mnmt_kernels.gpu.backward import gradients
 from mnmt_kernels.gpu.forward import PART_WIDTH, finish, summarize
 from mnmt_kernels.gpu.tiles import THREADS
-from mnmt_kernels.terms import Rows
+from mnmt_kernels.terms import Rows, Work
 
 #: TRITON_INTERPRET=1 was set when the kernels were defined, so they run on CPU tensors.
 INTERPRETED = not isinstance(summarize, triton.JITFunction)
@@ -31,10 +31,12 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
     width = _load_width(rows.a, rows.b)
     parts = split(count, triton.cdiv(vocab, _lanes(width) * width), _processors(rows.a.device))
     summaries = loss.new_empty((count, parts, PART_WIDTH.value))
+    # Both KLs' sums need just over 64 registers, and ptxas would spill to stay there. 80 fits three programs.
+    registers = 80 if rows.work & Work.KL_BA else None
     with _launching_on(rows.a):
         summarize[(count * parts,)](
             *_logits(rows), rows.target, ignore_index, summaries, inner, vocab, parts,
-            WORK=rows.work, LANES=_lanes(width), WIDTH=width, num_warps=WARPS, enable_fp_fusion=True,
+            WORK=rows.work, LANES=_lanes(width), WIDTH=width, num_warps=WARPS, enable_fp_fusion=True, maxnreg=registers,
         )  # fmt: skip
         finish[(count,)](
             summaries, rows.target, ignore_index, loss, saved, _terms(rows), vocab, parts,
