@@ -16,8 +16,8 @@ from mnmt.data.noise import NoiseSettings, add_noise
 from mnmt.data.prepared import Stream
 from mnmt.data.vocabulary import EOS, PAD, UNK
 from mnmt.decoding.search import beam_search
+from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.mining._encoders import pooled_states
-from mnmt.model.devices import autocast, choose_device, choose_dtype
 from mnmt.model.export import specification
 from mnmt.training.objective import Objective, make_batch
 from mnmt.training.optimizer import Optimizer

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
-from mnmt.model.devices import choose_device
 
 
 @dataclasses.dataclass(frozen=True)

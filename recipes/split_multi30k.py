@@ -1,26 +1,26 @@
-"""Makes the text for criss-multi30k.toml: python -m mnmt.recipes.split_multi30k MULTI30K OUT
+"""Makes the text for criss-multi30k.toml.
 
 500 captions are the English-German seed, and 500 others the English-French one. The other 28,000 are cut into thirds,
 and each language gets two of them, shuffled. So half of a language's sentences have a translation in any other.
 The gold.* files hold those pairs, for scoring only.
 """
 
+import argparse
 import gzip
 import itertools
 import random
 import shutil
-import sys
 from pathlib import Path
 
 LANGUAGES, SEED_PAIRS = ("en", "de", "fr"), 500
 
 
 def split(source: Path, out: Path) -> None:
-    out.mkdir(parents=True, exist_ok=True)
     text = {}
     for language in LANGUAGES:
         with gzip.open(source / f"train.{language}.gz", "rt", encoding="utf-8", newline="\n") as file:
             text[language] = [" ".join(line.split()) for line in file]
+        out.mkdir(parents=True, exist_ok=True)
         for name in ("val", "test_2016_flickr"):
             shutil.copyfile(source / f"{name}.{language}.gz", out / f"{name}.{language}.gz")
 
@@ -41,4 +41,11 @@ def split(source: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    split(*map(Path, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("multi30k", type=Path, help="the folder with train.en.gz and the rest")
+    parser.add_argument("out", type=Path)
+    arguments = parser.parse_args()
+    try:
+        split(arguments.multi30k, arguments.out)
+    except OSError as error:
+        parser.error(str(error))

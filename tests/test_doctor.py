@@ -7,8 +7,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from mnmt import doctor
 from mnmt.cli.main import app
+from mnmt.doctor import findings as doctor
 from mnmt_kernels import backends, cpu
 from mnmt_kernels.mining import backends as miners
 
@@ -17,7 +17,7 @@ def test_every_path_of_this_cpu_is_checked(monkeypatch):
     monkeypatch.setenv("MNMT_CPU_ISA", "portable")
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 0, result.stdout
-    assert result.stdout.count("matches float64: losses, mining, attention") == len(cpu.ISAS)
+    assert result.stdout.count("matches float64: losses, mining, attention, beam") == len(cpu.ISAS)
     assert "portable (in use)" in result.stdout
     assert os.environ["MNMT_CPU_ISA"] == "portable"
 
@@ -49,6 +49,7 @@ def test_a_v100_with_no_compiler_and_no_extension(monkeypatch):
     runtime = pytest.importorskip("triton.runtime")
     monkeypatch.setattr(type(runtime.driver), "active", property(lambda _: no_compiler()))
     monkeypatch.setitem(sys.modules, miners._CUDA, None)
+    monkeypatch.setitem(sys.modules, "mnmt_kernels._cuda", None)
     findings = v100_findings(monkeypatch, ["sm_70"])
     assert [state for state, _ in findings.values()] == ["ok", "off", "off", "off"]
     assert '"fp16"' in findings["bfloat16"][1]

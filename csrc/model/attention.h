@@ -18,7 +18,7 @@ struct Span {
   int64_t start, count;
 };
 
-// Each group's queries attend to that group's keys.
+// Each group's queries attend to that group's keys, of which there is at least one; with `causal`, one for each query.
 struct Attention {
   Isa isa;
   int threads;

@@ -1,4 +1,4 @@
-// One head of one sentence, in float32 and in the first-level cache. Included as loss_loops.h is.
+// One head of one sentence, in float32. Included inside an instruction set's namespace, after steps.h.
 //
 // load() may permute a head's elements. Queries and keys are permuted alike, and store() undoes it for the values.
 
@@ -62,9 +62,7 @@ class Head {
     return reinterpret_cast<T*>(matrix.data) + (of_keys && p_.key_rows ? p_.key_rows[i] : i) * matrix.stride + offset_;
   }
 
-  Pair read(const T* from, int64_t column) const {
-    return column + kStep <= p_.size ? load(from + column) : load_rest(from + column, p_.size - column, T{});
-  }
+  Pair read(const T* from, int64_t column) const { return load_step(from, column, p_.size, T{}); }
 
   void write(T* to, int64_t column, Pair v) const {
     column + kStep <= p_.size ? store(to + column, v) : store_rest(to + column, p_.size - column, v);

@@ -13,6 +13,12 @@ inline Pair load_rest(const T* from, int count, T padding) {
   return load(padded);
 }
 
+// The step at `column` of a row of `count`, whole or padded.
+template <class T>
+inline Pair load_step(const T* row, int64_t column, int64_t count, T padding) {
+  return column + kStep <= count ? load(row + column) : load_rest(row + column, count - column, padding);
+}
+
 template <class T>
 inline void store_rest(T* to, int count, Pair values) {
   T padded[kStep];

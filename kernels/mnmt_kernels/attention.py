@@ -21,7 +21,12 @@ class Groups:
     queries: Tensor  # [groups, 2]: the first row, and how many
     keys: Tensor  # the same, of at least one key
     key_rows: Tensor | None = None  # if given, `keys` are spans of this list of rows. There is then no gradient
-    causal: bool = False
+    causal: bool = False  # needs as many keys as queries
+
+    def __post_init__(self) -> None:
+        tensors = [x for x in (self.queries, self.keys, self.key_rows) if x is not None]
+        assert all(x.is_cpu and x.dtype == torch.int64 and x.is_contiguous() for x in tensors)
+        assert self.queries.shape == self.keys.shape
 
 
 def attend(queries: Tensor, keys_and_values: Tensor | None, heads: int, groups: Groups) -> Tensor:
@@ -49,6 +54,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        assert ctx.settings[1].key_rows is None, "listed keys may be shared, and have no gradient"
         (first, second), upstream = ctx.saved_tensors, upstream.contiguous()
         gradients = first.new_empty(first.shape), None if second is None else second.new_empty(second.shape)
         _problem(first, second, *ctx.settings).backward((upstream.data_ptr(), upstream.stride(0)), *_parts(*gradients))
@@ -70,7 +76,7 @@ def _problem(first: Tensor, second: Tensor | None, heads: int, groups: Groups) -
     assert all(x is None or (x.stride(1) == 1 and x.dtype == first.dtype) for x in (first, second))
     q, k, v = _parts(first, second)
     return _native.Attention(
-        cpu.ISAS[cpu.isa_name()], torch.get_num_threads(), cpu.DTYPES[first.dtype],
+        *cpu.machine(), cpu.DTYPES[first.dtype],
         len(groups.queries), heads, _width(first, second) // heads, groups.queries.data_ptr(), groups.keys.data_ptr(),
         0 if groups.key_rows is None else groups.key_rows.data_ptr(), groups.causal, q, k, v,
     )  # fmt: skip

@@ -7,7 +7,11 @@ from mnmt_kernels import _native, cpu
 
 
 def best_of_rows(logits: Tensor, k: int, apart: int) -> tuple[Tensor, Tensor, Tensor]:
-    """In float32: the k largest of log_softmax(logits) outside column `apart`, their columns, and that at `apart`."""
+    """In float32: the k largest of log_softmax(logits) outside column `apart`, their columns, and that at `apart`.
+
+    The k come in no particular order.
+    """
+    assert 1 <= k <= logits.shape[1] > apart >= 0
     if not logits.is_cpu:
         return reference(logits, k, apart)
     logits, (rows, count) = logits.float().contiguous(), logits.shape
@@ -17,7 +21,7 @@ def best_of_rows(logits: Tensor, k: int, apart: int) -> tuple[Tensor, Tensor, Te
         logits.new_empty(rows),
     )
     _native.best_of_rows(
-        cpu.ISAS[cpu.isa_name()], torch.get_num_threads(), logits.data_ptr(), rows, count, apart, k,
+        *cpu.machine(), logits.data_ptr(), rows, count, apart, k,
         values.data_ptr(), columns.data_ptr(), at_apart.data_ptr(),
     )  # fmt: skip
     return values, columns, at_apart

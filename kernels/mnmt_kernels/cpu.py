@@ -27,6 +27,11 @@ def isa_name() -> str:
     return name
 
 
+def machine() -> tuple[_native.Isa, int]:
+    """The first two arguments of most kernels: the instruction set and the threads."""
+    return ISAS[isa_name()], torch.get_num_threads()
+
+
 def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
     _problem(rows).forward(ignore_index, loss.data_ptr(), saved.data_ptr())
 
@@ -43,8 +48,7 @@ def prepare_output(fresh: Tensor) -> None:
 
 def _problem(rows: Rows) -> _native.Problem:
     return _native.Problem(
-        ISAS[isa_name()],
-        torch.get_num_threads(),
+        *machine(),
         DTYPES[rows.a.dtype],
         tuple(rows.a.shape),
         _view(rows.a),

@@ -7,15 +7,32 @@ gradient, so a float16 gradient is rounded once, after any loss scale.
 import weakref
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from mnmt_kernels import backends, layout
 from mnmt_kernels.terms import Rows, Terms, Work, empty_results
 
 
-@torch.library.custom_op("mnmt::loss_rows", mutates_args=())
-def loss_rows(
+def row_losses(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """`loss_rows`. Where nothing traces or intercepts operators, it skips the dispatcher, which costs a small call
+    as much as its kernels do."""
+    return _Direct.apply(*arguments) if _is_plain_eager(*arguments[:3]) else loss_rows(*arguments)
+
+
+def _is_plain_eager(*tensors: Tensor | None) -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(x is not None and (type(x) is not Tensor or x.is_meta or x.is_neg()) for x in tensors)
+    )
+
+
+def _loss_rows(
     a: Tensor,
     b: Tensor | None,
     target: Tensor,
@@ -34,13 +51,15 @@ def loss_rows(
     return loss, saved
 
 
+loss_rows = torch.library.custom_op("mnmt::loss_rows", _loss_rows, mutates_args=())
+
+
 @loss_rows.register_fake
 def _(a: Tensor, b: Tensor | None, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return empty_results(target.numel(), a)
 
 
-@torch.library.custom_op("mnmt::loss_rows_backward", mutates_args=())
-def loss_rows_backward(
+def _loss_rows_backward(
     a: Tensor,
     b: Tensor | None,
     target: Tensor,
@@ -67,6 +86,9 @@ def loss_rows_backward(
     return grad_a, grad_b
 
 
+loss_rows_backward = torch.library.custom_op("mnmt::loss_rows_backward", _loss_rows_backward, mutates_args=())
+
+
 @loss_rows_backward.register_fake
 def _empty_gradients(
     a: Tensor, b: Any, target: Any, saved: Any, upstream: Any, terms: Any, need_a: bool, need_b: bool, *_: Any
@@ -86,11 +108,12 @@ def check_targets(target: Tensor, vocab: int, ignore_index: int | None) -> None:
     """Names the first target outside the vocabulary. On CUDA the kernels assert instead, with no host sync."""
     if target.is_cuda:
         return
-    wrong = (target < 0) | (target >= vocab)
+    values = target.numpy(force=True)  # whose operations cost a tenth of torch's
+    wrong = (values < 0) | (values >= vocab)
     if ignore_index is not None:
-        wrong &= target != ignore_index
+        wrong &= values != ignore_index
     if wrong.any():
-        where = wrong.nonzero()[0].tolist()
+        where = np.argwhere(wrong)[0].tolist()
         raise IndexError(
             f"target{where or ''} is {target[tuple(where)].item()}, which is outside the vocabulary "
             f"[0, {vocab}) and is not ignore_index={ignore_index}"
@@ -118,7 +141,9 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
     a, b, target, saved = ctx.saved_tensors
     need_a, wants_b = ctx.needs_input_grad[0], b is not None and ctx.needs_input_grad[1]
     need_b = wants_b and ctx.terms.paired
-    grads = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b) or loss_rows_backward(
+    direct = not torch.is_grad_enabled() and _is_plain_eager(a, b, upstream) and not is_legacy_batchedtensor(upstream)
+    fresh = _loss_rows_backward if direct else loss_rows_backward
+    grads = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b) or fresh(
         a, b, target, saved, upstream, list(ctx.terms), need_a, need_b, ctx.backend
     )
     # With alpha = 0 the pair stays in the graph, as it would in a loss written by hand.
@@ -145,6 +170,15 @@ def _overwrite(
         [x for x, written in ((a, need_a), (b, need_b)) if written and x is not None]
     )
     return rows.a.detach().view(a.shape), None if rows.b is None else rows.b.detach().view(a.shape)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        _setup_context(ctx, inputs, output := _loss_rows(*inputs))
+        return output
+
+    backward = staticmethod(_backward)
 
 
 loss_rows.register_autograd(_backward, setup_context=_setup_context)

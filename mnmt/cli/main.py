@@ -46,11 +46,17 @@ def _recipe(path: Path, data: Path | None, overrides: list[str] | None) -> "Reci
 
 
 @app.command()
-def prepare(recipe: RecipePath, out: RunFolder, data: Data = None, overrides: Overrides = None) -> None:
+def prepare(
+    recipe: RecipePath,
+    out: RunFolder,
+    data: Data = None,
+    overrides: Overrides = None,
+    allow_changes: AllowChanges = False,
+) -> None:
     """Learn the vocabulary and encode the text. `train` does this itself if it is not done."""
     from mnmt.training import run
 
-    run.prepare(_recipe(recipe, data, overrides), out)
+    run.prepare(_recipe(recipe, data, overrides), out, allow_changes=allow_changes)
     console.print(f"The prepared data is in {out / 'data'}")
 
 
@@ -234,7 +240,7 @@ def show_recipe(name: Annotated[str | None, Argument(help="Without one, the name
 @app.command()
 def doctor() -> None:
     """Check each backend on this machine against float64, and say why the others are off."""
-    from mnmt.doctor import describe, examine
+    from mnmt.doctor.findings import describe, examine
 
     print(describe(), end="\n\n")
     failed = False

@@ -62,8 +62,8 @@ def mine(
 
     For many GPUs: torchrun --nproc-per-node N -m mnmt mine ...
     """
-    from mnmt.cli import mine_job
-    from mnmt.mining import Approximate
+    from mnmt.cli.tables import print_quality
+    from mnmt.mining import Approximate, _texts
 
     if encoder is None and None in (src_embeddings, trg_embeddings):
         raise MnmtError("give --src-embeddings and --trg-embeddings, or an --encoder")
@@ -76,15 +76,17 @@ def mine(
     if threshold is None and retrieval == "max":
         threshold = 0.0
     index = Approximate() if probes is None else Approximate(probes=probes)
-    mine_job.run(
-        mine_job.Inputs(
+    quality = _texts.run(
+        _texts.Inputs(
             (src, trg), (src_embeddings, trg_embeddings), dim, fp16, encoding, ids or output_ids, unify, gold
         ),
-        mine_job.Embedding(encoder, precision, pooling, tag, (src_lang, trg_lang)),
-        mine_job.Mining(mode, neighborhood, margin, retrieval, threshold, memory << 20, index if approximate else None),
-        mine_job.Outputs(output, output_ids, work, verbose),
+        _texts.Embedding(encoder, precision, pooling, tag, (src_lang, trg_lang)),
+        _texts.Mining(mode, neighborhood, margin, retrieval, threshold, memory << 20, index if approximate else None),
+        _texts.Outputs(output, output_ids, work, verbose),
         "cuda" if gpu and device == "auto" else device,
     )
+    if quality:
+        print_quality(*quality)
 
 
 def embed(
@@ -101,9 +103,9 @@ def embed(
 ) -> None:
     """Write an embedding for each line. A blank line's is zero."""
     from mnmt import storage
+    from mnmt.devices import choose_device
     from mnmt.mining._corpus import Corpus
     from mnmt.mining._encoders import load_encoder
-    from mnmt.model.devices import choose_device
 
     storage.check_output_file(output, [text, *Path(encoder).expanduser().glob("*.*")])
     corpus = Corpus.read(text, encoding, ids=ids)
@@ -125,9 +127,9 @@ def similarity(
 ) -> None:
     """Print how often a sentence's nearest neighbour is its translation, for every pair of languages."""
     from mnmt.cli.tables import print_accuracies
+    from mnmt.devices import choose_device
     from mnmt.mining import _picture, _similarity
     from mnmt.mining._encoders import load_encoder
-    from mnmt.model.devices import choose_device
 
     texts, panels = _similarity.read_multi_way(files, languages.replace(",", " ").split()), {}
     if plot:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mnmt import storage
 from mnmt.data.corpus import Bitext, Corpus, DataSettings, Monolingual, Text, find_bitexts, find_texts, require_files
-from mnmt.data.text import digest, write_lines
+from mnmt.data.text import changed_texts, digest, write_lines
 from mnmt.data.vocabulary import tidy
 from mnmt.errors import MnmtError
 from mnmt.settings import differences
@@ -63,11 +63,7 @@ def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
     names = settings.model_dump(mode="json", include={*_SPLITS, "monolingual"})
     if folder.exists():
         stored = storage.read_json(folder / MANIFEST, "text")
-        changes = differences(stored["settings"], names, "data") or [
-            f"the text of {path}"
-            for path, known in zip(paths, stored["sha256"], strict=False)
-            if path.exists() and digest(path) != known
-        ]
+        changes = differences(stored["settings"], names, "data") or changed_texts(paths, stored["sha256"])
         if not changes:
             return
         if in_use:

@@ -12,7 +12,7 @@ import numpy as np
 from mnmt import storage
 from mnmt.data.corpus import Bitext, DataSettings, Text, find_bitexts, find_texts, require_files, training_files
 from mnmt.data.prepared import MANIFEST, Manifest, PreparedData, Shard, TextShard
-from mnmt.data.text import digest
+from mnmt.data.text import changed_texts, digest
 from mnmt.data.vocabulary import EOS, Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.settings import differences, validate
@@ -178,11 +178,9 @@ def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Voc
     manifest = data.manifest
     stored = validate(DataSettings, manifest.settings, data.folder / MANIFEST)  # a key that it lacks has its default
     digests = [*(each for shard in manifest.shards for each in shard.sha256), *(s.sha256 for s in manifest.monolingual)]
-    changes = differences(_decisive(stored), _decisive(settings), "data") or [
-        f"the text of {path}"
-        for path, known in zip(training_files(settings), digests, strict=True)
-        if path.exists() and digest(path) != known  # training needs only the prepared data
-    ]
+    changes = differences(_decisive(stored), _decisive(settings), "data") or changed_texts(
+        training_files(settings), digests
+    )
     if vocabulary is not None and vocabulary.pieces != data.vocabulary.pieces:
         changes.append("the vocabulary of initial_model")
     if changes:

@@ -58,6 +58,13 @@ def digest(path: Path) -> str:
     return state.hexdigest()
 
 
+def changed_texts(paths: Iterable[Path], digests: Iterable[str]) -> list[str]:
+    """For a message. A file that is gone has not changed."""
+    return [
+        f"the text of {path}" for path, old in zip(paths, digests, strict=True) if path.exists() and digest(path) != old
+    ]
+
+
 @contextlib.contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:

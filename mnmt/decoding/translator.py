@@ -10,8 +10,8 @@ import torch
 
 from mnmt.data.batching import cut_by_tokens
 from mnmt.decoding.search import beam_search
+from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.errors import MnmtError
-from mnmt.model.devices import autocast, choose_device, choose_dtype
 from mnmt.model.folder import DecodingSettings, Model
 from mnmt.model.tags import decoder_prefix, tagged_source
 from mnmt.settings import validate

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from mnmt.losses import _checks, _options, _reduction
 from mnmt.losses._options import LogitsOptions, Weights
 from mnmt.losses._reduction import LossResult
-from mnmt_kernels.logits_op import loss_rows
+from mnmt_kernels.logits_op import row_losses
 
 
 def cross_entropy(logits: Tensor, target: Tensor, **options: Unpack[LogitsOptions]) -> LossResult:
@@ -81,7 +81,7 @@ def _paired_loss(logits: Tensor, paired: Tensor, target: Tensor, weights: Weight
 def _loss(logits: Tensor, paired: Tensor | None, target: Tensor, weights: Weights, given: LogitsOptions) -> LossResult:
     options = _options.parse(given, _options.LOGITS_OPTIONS)
     _checks.check_target(target, "logits", logits, logits.shape[-1])
-    losses, saved = loss_rows(
+    losses, saved = row_losses(
         logits,
         paired,
         target.long(),

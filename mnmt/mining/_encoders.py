@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from mnmt.data.batching import cut_by_tokens
 from mnmt.data.prepared import Integers
+from mnmt.devices import autocast, choose_dtype
 from mnmt.errors import MnmtError, import_extra
 from mnmt.mining._files import write_embeddings
-from mnmt.model.devices import autocast, choose_dtype
 from mnmt.model.folder import CARD, Model
 from mnmt.model.packing import Packed
 from mnmt.model.tags import tagged_source

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mnmt import storage
+from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
 from mnmt.mining._approximate import FEWEST_ROWS, Indexed
 from mnmt.mining._exact import Exact
@@ -17,7 +18,6 @@ from mnmt.mining._job import Job, Method
 from mnmt.mining._options import MAX_K, Options, check_count
 from mnmt.mining._rows import Rows
 from mnmt.mining._state import State, StateFiles, in_pieces
-from mnmt.model.devices import choose_device
 from mnmt.terminal import console, progress_bar
 from mnmt.world import World, join
 from mnmt_kernels.mining.keys import NO_KEY, offer

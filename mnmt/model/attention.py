@@ -1,4 +1,4 @@
-"""Attention between packed sentences: on a CPU as they lie, and elsewhere padded, through torch's fused kernels."""
+"""Attention between packed sentences: as they lie, by the CPU's kernel; or padded, by torch's fused ones."""
 
 import contextlib
 

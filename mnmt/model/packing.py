@@ -1,4 +1,4 @@
-"""Sentences laid end to end. Only a GPU's attention sees them padded."""
+"""Sentences laid end to end. Nothing but attention ever sees them padded."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ class Block(nn.Module):
 
     def residual(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         pre = self.settings.norm == "pre"
-        x = x + dropout(self.out(branch(self.norm(x) if pre else x)), self.settings.dropout * self.training)
+        x = dropout(self.out(branch(self.norm(x) if pre else x)), self.settings.dropout * self.training, plus=x)
         return x if pre else self.norm(x)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,15 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mnmt import storage
 from mnmt.data.batching import Position, Selection, training_batches, validation_batches
-from mnmt.data.noise import add_noise
-from mnmt.data.prepared import PreparedData, Stream, TextStream
+from mnmt.data.prepared import PreparedData, Stream
+from mnmt.devices import autocast, choose_dtype
 from mnmt.errors import MnmtError
-from mnmt.model.devices import autocast, choose_dtype
 from mnmt.model.folder import Model
 from mnmt.terminal import console, progress_bar
 from mnmt.training import checkpoint
 from mnmt.training.journal import Record, open_journal
-from mnmt.training.objective import Batch, Objective, make_batch
+from mnmt.training.objective import Batch, Objective, make_batch, read_examples
 from mnmt.training.optimizer import Optimizer, diverged, learning_rate
 from mnmt.training.recipe import Recipe, Stage
 from mnmt.world import World
@@ -181,11 +179,11 @@ class StageTrainer:
         folder, keep = self.folder / "snapshots", self.stage.keep_snapshots
         newest = folder / f"{self.progress.update:08}"
         if keep:
-            shutil.rmtree(newest, ignore_errors=True)  # from before a restart
+            storage.remove(newest)  # from before a restart
             with storage.replacing(newest) as partial:
                 self.model.save(partial)
             for old in sorted(path for path in folder.glob("[0-9]*") if path <= newest)[:-keep]:
-                shutil.rmtree(old)
+                storage.remove(old)
 
     def _save(self) -> None:
         if self.progress.validated_update != self.progress.update:
@@ -195,17 +193,8 @@ class StageTrainer:
                 checkpoint.save(self.folder, self.model, self.optimizer, self.progress)
 
     def _batch(self, streams: Sequence[Stream], selection: Selection, objective: str, seed: int) -> Batch:
-        vocabulary, card = self.model.vocabulary, self.model.card
-        owners = [streams[i] for i in selection.streams.tolist()]
-        pairs = [stream.pair(i) for stream, i in zip(owners, selection.pairs.tolist(), strict=True)]
-        if isinstance(owners[0], TextStream):
-            noised = add_noise([y for _, y in pairs], self.stage.noise, vocabulary, np.random.default_rng(seed))
-            pairs, objective = [(x[: card.max_length], y) for x, (_, y) in zip(noised, pairs, strict=True)], "ce"
-        examples = [
-            (vocabulary.tag(stream.source), vocabulary.tag(stream.target), x, y)
-            for stream, (x, y) in zip(owners, pairs, strict=True)
-        ]
-        return make_batch(examples, objective, card.model.tags, self.world.device)
+        examples, denoises = read_examples(streams, selection, self.model, self.stage.noise, seed)
+        return make_batch(examples, "ce" if denoises else objective, self.model.card.model.tags, self.world.device)
 
     @contextlib.contextmanager
     def _explaining_memory(self) -> Iterator[None]:

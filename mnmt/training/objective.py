@@ -9,7 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from mnmt import losses
+from mnmt.data.batching import Selection
+from mnmt.data.noise import NoiseSettings, add_noise
+from mnmt.data.prepared import Stream, TextStream
 from mnmt.data.vocabulary import EOS
+from mnmt.model.folder import Model
 from mnmt.model.packing import Packed
 from mnmt.model.tags import Scheme, decoder_prefix, tagged_source
 from mnmt.model.transformer import Transformer
@@ -24,6 +28,18 @@ class Batch:
     previous: Packed  # the decoder's prefix and y, once for each pass
     target: Tensor  # `y </s>`, end to end, once
     predicting: Tensor | None  # the states that have a target, unless all do: a tag is given, and never predicted
+
+
+def read_examples(
+    streams: Sequence[Stream], selection: Selection, model: Model, noise: NoiseSettings, seed: int
+) -> tuple[list[Example], bool]:
+    """And whether they are monolingual, in which case their sources are noised."""
+    owners, tag = [streams[i] for i in selection.streams.tolist()], model.vocabulary.tag
+    pairs = [stream.pair(i) for stream, i in zip(owners, selection.pairs.tolist(), strict=True)]
+    if denoises := isinstance(owners[0], TextStream):
+        noised = add_noise([y for _, y in pairs], noise, model.vocabulary, np.random.default_rng(seed))
+        pairs = [(x[: model.card.max_length], y) for x, (_, y) in zip(noised, pairs, strict=True)]
+    return [(tag(s.source), tag(s.target), x, y) for s, (x, y) in zip(owners, pairs, strict=True)], denoises
 
 
 def make_batch(examples: Sequence[Example], objective: str, scheme: Scheme, device: torch.device) -> Batch:

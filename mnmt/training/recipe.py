@@ -21,8 +21,8 @@ from mnmt import storage
 from mnmt.data.corpus import DataSettings, Pair
 from mnmt.data.noise import NoiseSettings
 from mnmt.data.text import read_lines
+from mnmt.devices import Precision
 from mnmt.errors import MnmtError
-from mnmt.model.devices import Precision
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
 from mnmt.settings import Settings, validate

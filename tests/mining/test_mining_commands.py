@@ -10,10 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from mnmt import MnmtError
-from mnmt.cli import mine_job
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
-from mnmt.mining import _encoders
+from mnmt.mining import _encoders, _texts
 from tiny import MNMT, TWO_RANKS, run
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"
@@ -202,7 +201,7 @@ def test_output_appears_whole_or_not_at_all(monkeypatch):
         raise OSError("No space left on device")
 
     write("out", ["earlier"])
-    monkeypatch.setattr(mine_job, "_lines", fills_the_disk)
+    monkeypatch.setattr(_texts, "_lines", fills_the_disk)
     with pytest.raises(MnmtError, match="No space left"):
         invoke(*LASER)
     assert table() == [["earlier"]]

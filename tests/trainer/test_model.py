@@ -99,8 +99,10 @@ def test_loss_and_gradients(norm, settings, ce_weights, kl_weights):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1, 0.5])
-def test_dropout(rate):
-    y = dropout(torch.ones(100_001, 5, device=DEVICE), rate)
+@pytest.mark.parametrize("residual", [False, True])
+def test_dropout(rate, residual):
+    x = torch.ones(100_001, 5, device=DEVICE)
+    y = dropout(x, rate, plus=2 * x) - 2 if residual else dropout(x, rate)
     assert (y == 0).float().mean(0).tolist() == pytest.approx([rate] * 5, abs=0.007)  # four standard deviations
     assert y.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mnmt_kernels import _native
-from mnmt_kernels.cpu import ISAS, isa_name
+from mnmt_kernels.cpu import machine
 from mnmt_kernels.mining import probe
 from mnmt_kernels.mining.keys import MARGINS, Side
 
@@ -21,11 +21,11 @@ def bytes_per_row(dim: int, k: int) -> int:
 
 
 def normalize(rows: Tensor, unit: Tensor) -> None:
-    _native.normalize(*_machine(), rows.data_ptr(), len(rows), rows.shape[1], unit.data_ptr())
+    _native.normalize(*machine(), rows.data_ptr(), len(rows), rows.shape[1], unit.data_ptr())
 
 
 def search(x: Side, y: Side, scratch: int) -> Iterator[float]:
-    isa, threads = _machine()
+    isa, threads = machine()
     rounded = _native.has_byte_tiles(isa) and probe.rounding_pays(x, y, _bounds, _MOST_RESCORED)
     centres = probe.centre(x), probe.centre(y)
     x_centre, y_centre = (centre.data_ptr() if rounded else 0 for centre in centres)
@@ -43,7 +43,7 @@ def search(x: Side, y: Side, scratch: int) -> Iterator[float]:
 def cosines(x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
     chosen, out = chosen.int().contiguous(), x.new_empty(chosen.shape)
     _native.cosines(
-        *_machine(), x.data_ptr(), y.data_ptr(), x.shape[1], chosen.data_ptr(), len(x), out.shape[1], out.data_ptr()
+        *machine(), x.data_ptr(), y.data_ptr(), x.shape[1], chosen.data_ptr(), len(x), out.shape[1], out.data_ptr()
     )
     return out
 
@@ -64,9 +64,5 @@ def one_to_one(src: Tensor, tgt: Tensor, sources: int, targets: int) -> Tensor:
 
 def _bounds(rows: Tensor, centre: Tensor) -> Tensor:
     out = rows.new_empty(len(rows), 4)
-    _native.bounds(_machine()[0], rows.data_ptr(), len(rows), rows.shape[1], centre.data_ptr(), out.data_ptr())
+    _native.bounds(machine()[0], rows.data_ptr(), len(rows), rows.shape[1], centre.data_ptr(), out.data_ptr())
     return out
-
-
-def _machine() -> tuple[_native.Isa, int]:
-    return ISAS[isa_name()], torch.get_num_threads()

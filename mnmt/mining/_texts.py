@@ -13,14 +13,13 @@ from pathlib import Path
 import torch
 
 from mnmt import storage
-from mnmt.cli.tables import print_quality
 from mnmt.data.text import write_lines
 from mnmt.errors import MnmtError, import_extra
 from mnmt.mining import Approximate, Pairs, SearchOptions, mine, open_embeddings, score_pairs
 from mnmt.mining._api import above, check_threshold
 from mnmt.mining._corpus import Corpus
 from mnmt.mining._encoders import Encoder, load_encoder
-from mnmt.mining._gold import judge, read_gold
+from mnmt.mining._gold import Quality, judge, read_gold
 from mnmt.mining._options import MAX_K, check_count
 from mnmt.mining._rows import Rows
 from mnmt.terminal import console
@@ -71,7 +70,11 @@ class Outputs:
     verbose: bool
 
 
-def run(inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, device: str) -> None:
+def run(
+    inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, device: str
+) -> tuple[Quality, Quality] | None:
+    """With gold pairs, the leading process gives the quality at the threshold and at the best one."""
+    quality = None
     check_count("--neighborhood", mining.k, MAX_K)
     check_threshold(mining.threshold)
     if mining.approximate:
@@ -115,9 +118,10 @@ def run(inputs: Inputs, embedding: Embedding, mining: Mining, outputs: Outputs, 
                 count = write_lines(outputs.path, _lines(pairs, source, target, mining, *labels), inputs.encoding)
                 console.print(f"{count:,} lines are in {outputs.path}")
                 if gold:
-                    print_quality(*judge(pairs, source, target, gold, mining.threshold))
+                    quality = judge(pairs, source, target, gold, mining.threshold)
     if world.leads and outputs.work is None:
         shutil.rmtree(work)
+    return quality
 
 
 @contextlib.contextmanager

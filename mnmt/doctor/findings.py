@@ -1,0 +1,134 @@
+"""Which backends run on this machine, whether each is right, and what to do about the others."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+from unittest import mock
+
+import torch
+
+from mnmt.doctor import checks
+from mnmt.errors import MnmtError
+from mnmt_kernels import backends
+
+_CPU = torch.device("cpu")
+_EXTRAS = {
+    "transformers": ["transformers", "accelerate"], "export": ["ctranslate2"], "encoders": ["sentence_transformers"],
+    "faiss": ["faiss"], "plots": ["matplotlib", "sklearn"], "moses": ["sacremoses"], "ja": ["MeCab"],
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """What is "off" is not there to use. What has "FAILED" should work here, and does not."""
+
+    subject: str
+    state: Literal["ok", "off", "FAILED"]
+    detail: str
+
+
+def describe() -> str:
+    versions = []
+    for name in ("mnmt", "torch", "triton"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    return f"{', '.join(versions)}, Python {platform.python_version()}, {platform.system()} on {platform.machine()}"
+
+
+def examine() -> Iterator[Finding]:
+    yield from _cpu()
+    yield from _gpus()
+    yield _apex()
+    absent = [extra for extra, modules in _EXTRAS.items() if not all(map(importlib.util.find_spec, modules))]
+    yield Finding("extras", "off" if absent else "ok", f"not installed: {', '.join(absent)}" if absent else "all")
+
+
+def _cpu() -> Iterator[Finding]:
+    if reason := backends.obstacle("cpu", _CPU, torch.float32):
+        yield Finding("CPU kernels", "FAILED", reason)
+        return
+    from mnmt_kernels import _native, cpu
+
+    forced = os.environ.get("MNMT_CPU_ISA")
+    own = [lambda: checks.check_losses(_CPU, "cpu", list(checks.TOLERANCE)), lambda: checks.check_mining(_CPU)]
+    own += [checks.check_attention, checks.check_beam]
+    for name in (isa.name for isa in _native.Isa):
+        if name not in cpu.ISAS:
+            yield Finding(f"CPU, {name}", "off", "this CPU lacks the instructions")
+            continue
+        with mock.patch.dict(os.environ, MNMT_CPU_ISA=name):
+            finding = _check(f"CPU, {name}" + " (in use)" * (name == (forced or next(iter(cpu.ISAS)))), own)
+        yield finding
+    if forced and forced not in cpu.ISAS:
+        yield Finding("MNMT_CPU_ISA", "FAILED", f"{forced!r} does not run here; unset it")
+
+
+def _gpus() -> Iterator[Finding]:
+    if not torch.cuda.is_available():
+        if not torch.version.cuda:
+            advice = "; an NVIDIA driver is here, so install a CUDA build" if shutil.which("nvidia-smi") else ""
+            yield Finding("GPU", "off", f"this torch is built without CUDA{advice}")
+        else:
+            yield Finding("GPU", "off", f"torch sees none; it needs a driver for CUDA {torch.version.cuda}")
+        return
+    kinds = {torch.cuda.get_device_name(i): i for i in reversed(range(torch.cuda.device_count()))}
+    for name, index in kinds.items():
+        yield from _gpu(name, torch.device("cuda", index))
+
+
+def _gpu(name: str, device: torch.device) -> Iterator[Finding]:
+    major, minor = torch.cuda.get_device_capability(device)
+    if not torch.version.hip and not _has_code_for(10 * major + minor, torch.cuda.get_arch_list()):
+        remedy = "install torch's cu126 build, the last for a V100" if (major, minor) == (7, 0) else "install another"
+        yield Finding(name, "FAILED", f"this build of torch has no code for sm_{major}{minor}; {remedy}")
+        return
+    yield Finding(name, "ok", f"sm_{major}{minor}, with torch built for CUDA {torch.version.cuda}")
+    dtypes = [dtype for dtype in checks.TOLERANCE if dtype != torch.bfloat16 or major >= 8]
+    if major < 8:
+        yield Finding("bfloat16", "off", 'this card has no such arithmetic; train with precision = "auto" or "fp16"')
+    if reason := backends.obstacle("triton", device, torch.float32):
+        yield Finding("Triton", "off", f"the losses use slow plain torch: it {reason}")
+    else:
+        yield _check("Triton", [functools.partial(checks.check_losses, device, "triton", dtypes)])
+    if backends.obstacle("cpu", _CPU, torch.float32) is None:  # mining needs the CPU's module too
+        from mnmt_kernels.mining.backends import cuda_obstacle
+
+        if reason := "it is for NVIDIA's cards" if torch.version.hip else cuda_obstacle(device):
+            built = importlib.util.find_spec("mnmt_kernels._cuda") and not torch.version.hip
+            yield Finding("CUDA extension", "FAILED" if built else "off", f"mining uses slow plain torch: {reason}")
+        else:
+            yield _check("CUDA extension", [functools.partial(checks.check_mining, device)])
+
+
+def _has_code_for(chip: int, targets: Sequence[str]) -> bool:
+    """Machine code runs on later chips of its major version, and PTX on any later chip."""
+    built = [(kind, int(number.rstrip("af"))) for kind, number in (target.split("_") for target in targets)]
+    return any(number <= chip and (kind == "compute" or number // 10 == chip // 10) for kind, number in built)
+
+
+def _apex() -> Finding:
+    if not importlib.util.find_spec("apex"):
+        return Finding("apex", "off", 'not installed; only optimizer = "apex" needs it')
+    from mnmt.training.optimizer import check_apex
+
+    try:
+        check_apex(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    except MnmtError as error:
+        return Finding("apex", "off", str(error))
+    return Finding("apex", "ok", "FusedAdam loads")
+
+
+def _check(subject: str, steps: Sequence[Callable[[], str]]) -> Finding:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return Finding(subject, "ok", f"matches float64: {', '.join(step() for step in steps)}")
+    except Exception as error:  # whatever went wrong is the finding
+        return Finding(subject, "FAILED", f"{type(error).__name__}: {error}")
