@@ -1,11 +1,19 @@
 """The error for what a user can put right."""
 
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 
 class MnmtError(Exception):
     """Bad input or a failed run. The message says what was wrong, where, and what to do."""
+
+
+def refuse_missing_folder(name: str) -> None:
+    """Of a name that may be a folder or a model on the Hugging Face Hub, where it can only be meant as a folder."""
+    path = Path(name).expanduser()
+    if not path.is_dir() and (name.startswith((".", "/", "~")) or len(path.parts) > 2):
+        raise MnmtError(f"there is no folder {name}")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

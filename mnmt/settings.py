@@ -37,6 +37,8 @@ def validate(kind: type[S], values: Any, origin: object) -> S:
 
 def _describe(problem: Any) -> str:
     message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "list_type":
+        message += ', such as ["a", "b"]'
     if not isinstance(problem["input"], dict):
         message += f" (got {problem['input']!r})"
     return f"{'.'.join(map(str, problem['loc']))}: {message}".removeprefix(": ")

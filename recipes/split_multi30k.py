@@ -24,6 +24,9 @@ def split(source: Path, out: Path) -> None:
         for name in ("val", "test_2016_flickr"):
             shutil.copyfile(source / f"{name}.{language}.gz", out / f"{name}.{language}.gz")
 
+    if min(map(len, text.values())) < 2 * SEED_PAIRS + 6 or len(set(map(len, text.values()))) > 1:
+        raise OSError(f"{source} needs as many training lines in each language, and over {2 * SEED_PAIRS + 5:,}")
+
     def write(name: str, languages: tuple[str, ...], rows: list[int]) -> None:
         lines = ("\t".join(text[language][row] for language in languages) + "\n" for row in rows)
         (out / name).write_text("".join(lines), encoding="utf-8")
@@ -49,3 +52,4 @@ if __name__ == "__main__":
         split(arguments.multi30k, arguments.out)
     except OSError as error:
         parser.error(str(error))
+    print(f"The text is in {arguments.out}")

@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and mistakes are answered at once."""
 
 import json
+import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -85,7 +87,7 @@ def criss(
     device: Device = "auto",
     allow_changes: AllowChanges = False,
 ) -> None:
-    """Train the recipe's stages, then mine monolingual text and train on the pairs, in turns.
+    """Learn from monolingual text. It trains the recipe's stages, then mines and trains in turns.
 
     For many GPUs: torchrun --nproc-per-node N -m mnmt criss ...
     """
@@ -111,7 +113,7 @@ def translate(
     device: Device = "auto",
     precision: Precision = "fp32",
 ) -> None:
-    """Translate standard input to standard output, one line for each line, as it arrives."""
+    """Translate standard input. There is one line out for each line in, as it arrives."""
     from mnmt.data.text import read_blocks, read_file_blocks
     from mnmt.decoding.translator import Translator, decoding_settings, translate_lines
 
@@ -147,7 +149,7 @@ def evaluate(
     device: Device = "auto",
     precision: Precision = "fp32",
 ) -> None:
-    """Print BLEU, chrF and the share in the wrong language for every direction, and write them as JSON."""
+    """Score every direction. It prints BLEU, chrF and the share in the wrong language, and writes them as JSON."""
     from mnmt import storage
     from mnmt.cli.tables import print_scores
     from mnmt.cli.test_sets import find_test_sets
@@ -181,7 +183,7 @@ def export(
     kind: Annotated[Literal["ctranslate2", "transformers"], Option("--format")] = "ctranslate2",
     quantization: Annotated[str | None, Option(help="int8, float16, or another of CTranslate2's types.")] = None,
 ) -> None:
-    """Write a CTranslate2 model; or, of one that started from mBART, a transformers checkpoint."""
+    """Convert a model for CTranslate2 or transformers. The second takes only one that started from mBART."""
     from mnmt.model.export import export
     from mnmt.model.mbart import export_mbart
 
@@ -199,10 +201,11 @@ def import_(
     name: Annotated[str, Argument(metavar="CHECKPOINT", help="A folder, or a name on the Hugging Face Hub.")],
     out: NewFolder,
     trim: Annotated[
-        list[Path] | None, Option(metavar="TEXT", help="Keep only the pieces that this file uses. May be repeated.")
+        list[Path] | None,
+        Option(metavar="TEXT", help="Keep only the pieces that this file uses. Give it once for each file."),
     ] = None,
 ) -> None:
-    """Make a model from a transformers mBART-25 or mBART-50 checkpoint and its tokenizer."""
+    """Make a model from an mBART checkpoint. That is mBART-25 or mBART-50 in transformers' format, with its tokenizer."""
     from mnmt.data.text import read_lines
     from mnmt.model.mbart import import_mbart
 
@@ -212,7 +215,7 @@ def import_(
     count, embedding = sum(p.numel() for p in model.network.parameters()), model.network.embedding.weight.numel()
     console.print(
         f"The model is in {out}: {len(model.vocabulary):,} pieces and {count:,} parameters, which with their "
-        f"gradients and Adam's state take {16 * count / 1e9:.1f} GB."
+        f"gradients and Adam's state take {16 * count / 1e9:.3g} GB."
     )
     if not trim:
         console.print(f"{embedding / count:.0%} of that is the vocabulary. --trim TEXT keeps only what your text uses.")
@@ -220,7 +223,7 @@ def import_(
 
 @app.command()
 def demo(out: RunFolder, device: Device = "auto") -> None:
-    """Train both stages on a generated toy corpus, and show the zero-shot scores before and after CrossConST."""
+    """Try CrossConST on a generated toy corpus. It shows the zero-shot scores before and after."""
     from mnmt.cli.demo import run_demo
 
     run_demo(out, device)
@@ -228,7 +231,7 @@ def demo(out: RunFolder, device: Device = "auto") -> None:
 
 @app.command("recipe")
 def show_recipe(name: Annotated[str | None, Argument(help="Without one, the names are listed.")] = None) -> None:
-    """Print one of the recipes that come with mnmt, to start your own from."""
+    """Print a built-in recipe, to start your own from."""
     from mnmt.training.recipe import built_in_recipes
 
     recipes = built_in_recipes()
@@ -239,7 +242,7 @@ def show_recipe(name: Annotated[str | None, Argument(help="Without one, the name
 
 @app.command()
 def doctor() -> None:
-    """Check each backend on this machine against float64, and say why the others are off."""
+    """Check the backends on this machine. Each is compared with float64, or says why it is off."""
     from mnmt.doctor.findings import describe, examine
 
     print(describe(), end="\n\n")
@@ -254,10 +257,21 @@ for _command in (mining.mine, mining.embed, mining.similarity):
     app.command()(_command)
 
 
+def _with_home(argument: str) -> str:
+    """A shell leaves the ~ of `--out=~/runs` as it is, which would make a folder of that name."""
+    match = re.fullmatch(r"(--[\w-]+=)?(~(?:/.*)?)", argument)
+    return f"{match[1] or ''}{Path(match[2]).expanduser()}" if match else argument
+
+
 def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     warnings.showwarning = lambda message, *_, **__: console.print(f"warning: {message}")
     try:
-        app(prog_name="mnmt")
+        app([_with_home(argument) for argument in sys.argv[1:]], prog_name="mnmt")
+    except UnicodeEncodeError as error:
+        console.print(f"error: {error}. If a path or a name is not ASCII, set PYTHONUTF8=1 or use a UTF-8 locale.")
+        sys.exit(1)
     except (MnmtError, OSError) as error:
         console.print(f"error: {error}")
         sys.exit(1)

@@ -125,7 +125,7 @@ def similarity(
     device: Device = "auto",
     precision: Precision = "fp32",
 ) -> None:
-    """Print how often a sentence's nearest neighbour is its translation, for every pair of languages."""
+    """Score similarity search. It prints how often a sentence's nearest is its translation, for every direction."""
     from mnmt.cli.tables import print_accuracies
     from mnmt.devices import choose_device
     from mnmt.mining import _picture, _similarity

@@ -75,7 +75,11 @@ class _Loop:
             for name in self.recipe.stages.keys() - run_folder.read_recipe(self.out).stages.keys():
                 raise MnmtError(f"stages.{name} is new, but the rounds have begun; remove their folders to train it")
         run_folder.write_recipe(self.recipe, self.out)
-        if self.data.train and all(stage.denoising == 1 for stage in self.recipe.stages.values()):
+        if (
+            self.data.train
+            and not self.criss.encoder
+            and all(stage.denoising == 1 for stage in self.recipe.stages.values())
+        ):
             console.print("warning: no stage translates, so the first round will mine without having seen the seed")
         if self.criss.training.optimizer == "apex":
             check_apex(self.world.device)
@@ -116,6 +120,9 @@ class _Loop:
         record = self.read(number)
         record.settings["training"] = self._settings(number)["training"]
         self.lead(lambda: record.save(self.folder(number)))
+        self.lead(
+            lambda: console.print(f"round {number}: training on {'the seed and ' * bool(self.data.train)}its pairs")
+        )
         self._train(self._round_recipe(number, list(record.mined or ())), self.model(number).parent)
 
     def score(self, number: int) -> None:
@@ -157,12 +164,16 @@ class _Loop:
                 import_extra("faiss", "faiss")
             if self.criss.encoder and number == 1:
                 self._encoder(1)
-        elif not self.allow_changes and (changes := differences(record.settings, self._settings(number), "criss")):
+            return
+        changes = differences(record.settings, self._settings(number), "criss")
+        if changes and not self.allow_changes:
             raise MnmtError(
                 f"round {number} in {self.out} has other settings. Changed: {'; '.join(changes)}. Choose another "
                 "output folder, or pass --allow-changes to keep what is done and go on with the new settings."
             )
-        elif record.scores is None and (run_path := self.model(number).parent).exists():
+        if unused := [x for x in changes if record.scores is not None or not x.startswith("criss.training.")]:
+            console.print(f"warning: round {number} stays as it is, despite {'; '.join(unused)}. Remove it to redo it.")
+        if record.scores is None and (run_path := self.model(number).parent).exists():
             old, new = record.settings["training"], self.criss.training
             if (old["start_from"], old["denoising"] > 0) != (new.start_from, new.denoising > 0):
                 raise MnmtError(f"round {number} has begun with another start_from or denoising; remove {run_path}")
@@ -195,7 +206,7 @@ class _Loop:
             gold = pairs.gold_keys(self.criss.gold, self.given.folder, pair)
             mined = record.mined[pair] = pairs.select(folder, pair, cut, training, gold)
             if mined.pairs < self.criss.min_pairs:
-                raise pairs.too_few(folder, pair, mined, cut, self.criss.min_pairs)
+                raise pairs.too_few(folder, pair, mined, cut, self.criss)
             console.print(f"round {number}: {mined.pairs:,} {pair} pairs, down to a score of {mined.lowest:.3f}")
         record.save(folder)
 

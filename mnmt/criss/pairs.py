@@ -121,23 +121,29 @@ def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]
     return Mined(pairs=len(kept), lowest=lowest, histogram=_histogram(scores), **dropped, **figures)
 
 
-def too_few(folder: Path, pair: str, mined: Mined, cut: Cut, least: int) -> MnmtError:
+def too_few(folder: Path, pair: str, mined: Mined, cut: Cut, criss: Criss) -> MnmtError:
     edges, counts = mined.histogram.edges, mined.histogram.counts
     totals = list(itertools.accumulate(counts[::-1]))[::-1]
     rows = [
         f"{edge:8.3f} {count:>9,} {total:>12,}  {'#' * -(-40 * count // max(*counts, 1))}"
         for edge, count, total in zip(edges, counts, totals, strict=False)
     ]
+    first = folder.name == "round-1"
+    remedies = {
+        "set criss.whiten = true": not criss.whiten,
+        "give the first round a multilingual criss.encoder": first,
+        "train a stage for longer, and remove the folders of the stages after it": first and not criss.encoder,
+        "take the pair out of criss.pairs": len(criss.pairs) > 1,
+        "start a new run with a stage on a few hundred seed pairs": True,
+    }
     return MnmtError(
         f"{folder.name} mined {mined.pairs:,} {pair} pairs above {cut.threshold:g}, besides {mined.copies:,} copies "
-        f"or seed pairs and {mined.too_long:,} over data.max_length, and criss.min_pairs is {least:,}. "
+        f"or seed pairs and {mined.too_long:,} over data.max_length, and criss.min_pairs is {criss.min_pairs:,}. "
         "The candidates' scores:\n"
         + "\n".join([f"{'from':>8} {'pairs':>9} {'and higher':>12}", *rows[::-1]])
         + f"\nRead the top of {candidates_file(folder, pair)}. If translations go on below the threshold, lower "
-        "criss.threshold and run again with --allow-changes. If there are few, the encoder does not align these "
-        "languages yet: set criss.whiten = true, give the first round a criss.encoder, take the pair out of "
-        "criss.pairs, or train a stage for longer and remove the folders of the stages after it. In a new run, a stage "
-        "on a few hundred seed pairs helps most."
+        f"criss.threshold and run again{'' if first else ' with --allow-changes'}. If there are few, the encoder does "
+        f"not align these languages. You can: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
     )
 
 

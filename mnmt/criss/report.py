@@ -27,7 +27,7 @@ _SPLITS = {"valid": "validation", "test": "test"}
 
 
 def score(model: Path, recipe: Recipe, criss: Criss, device: torch.device) -> dict[str, Scored]:
-    """Retrieval is by the cosine of the embeddings that the next round would mine."""
+    """Retrieval is by the cosine of its embeddings, pooled and whitened as for mining."""
     translator = Translator.load(model, device=device)
     loaded, result = load_encoder(str(model), device, criss.training.precision, criss.pooling, None), {}
 
@@ -72,7 +72,9 @@ def _tables(records: Sequence[Record]) -> list[str]:
         for number, record in enumerate(records)
         for pair, m in (record.mined or {}).items()
     ]
-    tables = [_table("Pairs mined, with the model of the round before", mining)] if mining else []
+    outside = records[1].settings["encoder"] if len(records) > 1 else None
+    title = "Pairs mined, with the model of the round before" + (f" (round 1: with {outside})" if outside else "")
+    tables = [_table(title, mining)] if mining else []
     for split, name in _SPLITS.items():
         for metric, title in (("retrieval", "Retrieval accuracy in per cent"), ("bleu", "BLEU")):
             rows = [

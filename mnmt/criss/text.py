@@ -77,7 +77,7 @@ def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
         for split, bitext, name in bitexts:
             pairs = list(_seed_pairs(bitext, held_out) if split == "train" else bitext)
             if not any(x.strip() and y.strip() for x, y in pairs):
-                unused = " that is in no validation or test set" * (split == "train")
+                unused = ", but for any that validation or test sets have" * (split == "train")
                 raise MnmtError(f"there is no pair of sentences in {' and '.join(map(str, bitext.paths))}{unused}")
             write_lines(partial / name, (f"{tidy(x)}\t{tidy(y)}" for x, y in pairs), "utf-8")
         for language, texts in _by_language(settings).items():

@@ -36,8 +36,10 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
     texts = find_texts(settings.monolingual, settings.folder)
     languages = sorted({x for bitext in train for x in (bitext.first, bitext.second)} | {t.language for t in texts})
     if vocabulary is not None:
-        for language in languages:
-            vocabulary.tag(language)
+        try:
+            list(map(vocabulary.tag, languages))
+        except MnmtError as error:
+            raise MnmtError(f"[data] does not suit initial_model: {error}") from None
         languages = vocabulary.languages
     _check_held_out_sets(settings, languages)
 

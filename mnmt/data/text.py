@@ -89,7 +89,7 @@ def read_blocks(stream: Any, name: object) -> Iterator[list[str]]:
                 yield lines
                 raise MnmtError(
                     f"{name}, line {number}, is not UTF-8 text ({error}). Save it as UTF-8. "
-                    f"A compressed file needs a name that ends in {', '.join(_OPENERS)}."
+                    f"Compressed text must be a file, whose name ends in {', '.join(_OPENERS)}."
                 ) from None
         yield lines
 

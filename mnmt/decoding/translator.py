@@ -29,7 +29,7 @@ class Translator:
     ) -> "Translator":
         """Opens a model's folder. `precision` is "fp32", "bf16", "fp16", or "auto" for what is fast on the device."""
         chosen = choose_device(device)
-        model = Model.load(Path(path))
+        model = Model.load(Path(path).expanduser())
         model.network.to(chosen)
         return cls(model, choose_dtype(precision, chosen))
 
@@ -83,8 +83,9 @@ def translate_lines(
     batch_tokens: int,
     first_line: int = 1,
     advance: Callable[[int], None] = lambda _: None,
+    name: str = "line",
 ) -> list[str]:
-    """`first_line` numbers the warnings; `advance` is told how many more lines are done."""
+    """`name` and `first_line` are for the warnings; `advance` is told how many more lines are done."""
     vocabulary, network = translator._model.vocabulary, translator._model.network
     tag, source_tag = vocabulary.tag(to), vocabulary.tag(source or to)
     scheme, longest = network.settings.tags, network.max_length
@@ -102,7 +103,7 @@ def translate_lines(
     for number, sentence in enumerate(sentences, first_line):
         if len(sentence) > longest:
             warnings.warn(
-                f"line {number} has {len(sentence)} pieces; only the first {longest} are translated", stacklevel=3
+                f"{name} {number} has {len(sentence)} pieces; only the first {longest} are translated", stacklevel=3
             )
             del sentence[longest:]
     order = sorted((i for i, sentence in enumerate(sentences) if sentence), key=lambda i: len(sentences[i]))

@@ -68,7 +68,8 @@ def evaluate(
 
     def translate(lines: list[str], source: str, to: str) -> list[str]:
         if (key := (source, to, tuple(lines))) not in done:
-            done[key] = translate_lines(translator, lines, source, to, None, decoding, batch_tokens)
+            name = f"{source} line"
+            done[key] = translate_lines(translator, lines, source, to, None, decoding, batch_tokens, name=name)
         return done[key]
 
     scores = []

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mnmt.data.batching import cut_by_tokens
 from mnmt.data.prepared import Integers
 from mnmt.devices import autocast, choose_dtype
-from mnmt.errors import MnmtError, import_extra
+from mnmt.errors import MnmtError, import_extra, refuse_missing_folder
 from mnmt.mining._files import write_embeddings
 from mnmt.model.folder import CARD, Model
 from mnmt.model.packing import Packed
@@ -107,6 +107,7 @@ def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torc
 
 def _download(name: str) -> Path:
     """Only data comes down: no pickle, no code, and no second copy of the weights."""
+    refuse_missing_folder(name)
     import_extra("sentence_transformers", "encoders")
     import huggingface_hub
 

@@ -26,7 +26,7 @@ def open_embeddings(path: str | os.PathLike[str], *, dim: int | None = None, fp1
 
     A file in NumPy's format knows its own shape and type. Any other is raw floats, which need `dim` and `fp16`.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if path.suffix.lower() in _COMPRESSED + _CONTAINERS:
         raise MnmtError(f"{path} cannot be memory-mapped; unpack it, or save it, as .npy or raw floats")
     if is_npy(path):

@@ -34,9 +34,9 @@ class Card(Settings):
 def read_card(folder: Path) -> Card:
     if not (folder / CARD).is_file():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{CARD}"))
-        raise MnmtError(
-            f"{folder} is not a model: it has no {CARD}" + (f". Try {' or '.join(inside)}." if inside else "")
-        )
+        problem = f"it has no {CARD}" if folder.exists() else "there is no such folder"
+        advice = f"Try {' or '.join(inside)}." if inside else "An mBART checkpoint needs `mnmt import` first."
+        raise MnmtError(f"{folder} is not a model: {problem}. {advice}")
     return validate(Card, storage.read_json(folder / CARD, "model"), folder / CARD)
 
 

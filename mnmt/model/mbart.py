@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from mnmt import storage
 from mnmt.data import mbart_vocabulary
-from mnmt.errors import MnmtError, import_extra
+from mnmt.errors import MnmtError, import_extra, refuse_missing_folder
 from mnmt.model.folder import Card, DecodingSettings, Model
 from mnmt.model.transformer import ModelSettings
 from mnmt.settings import validate
@@ -112,6 +112,7 @@ def export_mbart(folder: Path, out: Path) -> None:
 
 def _load(name: str) -> tuple[Any, Any]:
     transformers: Any = import_extra("transformers", "transformers")
+    refuse_missing_folder(name)
     folder = Path(name).expanduser()
     if folder.is_dir():
         name = str(folder)

@@ -62,7 +62,12 @@ class StageTrainer:
                         f"in {self.dtype} on {world.size} × {world.device.type}"
                     )
                     record = stack.enter_context(open_journal(self.folder, progress.update))
-            self._train(record)
+            try:
+                self._train(record)
+            except KeyboardInterrupt:
+                if world.leads and (saved := checkpoint.read_header(self.folder)):
+                    console.print(f"Stopped. The same command resumes from update {saved.progress.update}.")
+                raise
             self._validate(record)
             self._save()
 

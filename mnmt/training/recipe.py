@@ -43,7 +43,7 @@ class Stage(Settings):
     stop_gradient: bool = False
     label_smoothing: Fraction = 0.1
     smoothing: Literal["torch", "fairseq"] = "fairseq"
-    denoising: float = Field(default=0.0, ge=0, le=1)  # the share of examples that are monolingual
+    denoising: float = Field(default=0.0, ge=0, le=1, strict=True)  # the share of examples that are monolingual
     noise: NoiseSettings = NoiseSettings()
 
     updates: PositiveInt = 100_000
@@ -152,10 +152,11 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
     Each override is `dotted.key=value`, such as `stages.final.alpha=0.5`.
     """
-    file, known = Path(path), built_in_recipes()
+    file, known = Path(path).expanduser(), built_in_recipes()
     if not file.exists() or file.is_dir():
         if os.fspath(path) not in known:
-            raise MnmtError(f"there is no file {path}, and the built-in recipes are {', '.join(known)}")
+            problem = f"{path} is a folder" if file.is_dir() else f"there is no file {path}"
+            raise MnmtError(f"{problem}, and the built-in recipes are {', '.join(known)}")
         file = known[os.fspath(path)]
     return parse_recipe("\n".join(read_lines(file)), overrides, path)
 

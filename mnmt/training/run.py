@@ -22,7 +22,7 @@ from mnmt.training.recipe import Recipe
 
 def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool = False) -> None:
     """Learns the vocabulary and encodes the text into `out`/data. `train` does this itself if it is not done."""
-    out, recipe = Path(out), _checked(recipe)
+    out, recipe = Path(out).expanduser(), _checked(recipe)
     run_folder.claim(recipe, out)
     with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
@@ -43,7 +43,7 @@ def train(
     Each stage leaves its best model in `out`/NAME. `allow_changes` lets a stage that has begun go on with other
     settings. Under `torchrun`, every process calls this, and all must see the same `out`.
     """
-    out, recipe = Path(out), _checked(recipe)
+    out, recipe = Path(out).expanduser(), _checked(recipe)
     if unknown := [name for name in stages if name not in recipe.stages]:
         raise MnmtError(f"there is no stage {unknown[0]!r}; the recipe has {', '.join(recipe.stages)}")
     with world.join(device) as processes:

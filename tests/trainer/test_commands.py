@@ -1,6 +1,7 @@
 """Translating and scoring from the command line."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -111,3 +112,11 @@ def test_demo(tmp_path):
     assert bleu["zero-shot, after"] > bleu["zero-shot, before"] + 20
     translator = Translator.load(tmp_path / "demo" / "final")
     assert translator.translate(["The dog sees the king."], to="de") == ["Der Hund sieht den König."]
+
+
+def test_a_tilde_after_an_equals_sign_is_the_home_folder(trained, tmp_path):
+    done = run(
+        *MNMT, "average", trained / "first", "--out=~/mean", cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}
+    )
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "mean/model.json").exists()

@@ -285,6 +285,7 @@ def test_no_parallel_text_at_all(text, tmp_path):
 def test_an_outside_encoder_mines_the_first_round_only(text, trained, tmp_path):
     out = criss(text, tmp_path / "out", f"criss.encoder={trained / 'first'}", "model.width=16")
     assert [np.load(out / f"round-{number}/en.npy").shape for number in (1, 2)] == [(600, 32), (600, 16)]
+    assert f"round 1: with {trained / 'first'}" in (out / "report.md").read_text(encoding="utf-8")
 
 
 def test_changes_to_a_run(text, unbroken, tmp_path):
@@ -317,6 +318,7 @@ def test_changes_to_a_run(text, unbroken, tmp_path):
         ("criss.training.start_from=nothing", "is not a stage"),
         ("criss.gold=missing.{pair}", r"could not read .*missing\.en-de"),
         ("criss.encoder=.", "is not a model"),
+        ("criss.encoder=./absent", "there is no folder ./absent"),
         ("stages={final = {}}", "CRISS writes a folder of that name"),
         ("data.test=[{pairs = ['en-es'], files = 'test.{lang}'}]", "has es, in which there is no text"),
         ("data.monolingual.0.files=none.{lang}", r"there is no .*none\.en"),

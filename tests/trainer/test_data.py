@@ -54,7 +54,7 @@ def test_lines_longer_than_a_read(tmp_path):
     [
         ("latin1", "ok\nläuft\n".encode("latin-1"), "latin1, line 2, is not UTF-8"),
         ("utf16", "ok\n".encode("utf-16-le"), "utf16, line 1, is not UTF-8"),
-        ("packed", gzip.compress(CLEAN), r"compressed file needs a name that ends in \.gz"),
+        ("packed", gzip.compress(CLEAN), r"whose name ends in \.gz"),
         ("cut.gz", gzip.compress(CLEAN)[:-9], r"could not read .*cut\.gz"),
         ("plain.xz", CLEAN, r"could not read .*plain\.xz"),
     ],

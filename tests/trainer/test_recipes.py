@@ -40,6 +40,8 @@ ROOT = Path(__file__).parents[2]
         ("stages.second=3", "stages.second: .*valid dictionary"),
         ("stages.first.denoising=0.5", "stages.first has denoising = 0.5, so it needs data.monolingual"),
         ("data.valid=[]", "stages.first has denoising = 0, so it needs data.valid"),
+        ("stages.first.denoising=true", "denoising: .*valid number"),
+        ("data.train.0.pairs=en-de", r"valid list, such as \["),
         ("stages={}", "has no stages"),
         ("training.noise.maks=0.5", "noise: unknown key 'maks'; did you mean 'mask'"),
         ("seed", "is not key=value"),
