@@ -205,7 +205,7 @@ def import_(
         Option(metavar="TEXT", help="Keep only the pieces that this file uses. Give it once for each file."),
     ] = None,
 ) -> None:
-    """Make a model from an mBART checkpoint. That is mBART-25 or mBART-50 in transformers' format, with its tokenizer."""
+    """Make a model from an mBART checkpoint. It takes transformers' mBART-25 or mBART-50, with its tokenizer."""
     from mnmt.data.text import read_lines
     from mnmt.model.mbart import import_mbart
 
