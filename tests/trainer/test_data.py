@@ -93,7 +93,7 @@ def test_bad_pairs_are_dropped_as_pairs_and_counted(tmp_path):
     forward, backward = data.streams("train")
     assert [data.vocabulary.decode(side.tolist()) for side in forward.pair(1)] == ["three", "drei"]
     assert [data.vocabulary.decode(side.tolist()) for side in backward.pair(0)] == ["eins", "one"]
-    assert (backward.tag, isinstance(forward.tokens.base, np.memmap)) == (data.vocabulary.tag("en"), True)
+    assert (backward.target, isinstance(forward.tokens.base, np.memmap)) == ("en", True)
 
 
 @pytest.mark.parametrize(

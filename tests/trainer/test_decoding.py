@@ -11,11 +11,13 @@ import mnmt
 from mnmt import MnmtError, Translator
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS
-from mnmt.decoding.search import beam_search
+from mnmt.decoding.search import Decoder, beam_search
+from mnmt.devices import autocast, choose_dtype
 from mnmt.model.export import export
 from mnmt.model.folder import Model, average
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import ModelSettings, Transformer
+from oracle import assert_near
 from tiny import make_recipe
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -122,10 +124,26 @@ def test_mistakes(translator, trained):
         Translator.load(trained / "first", device="gpu")
 
 
+@pytest.mark.usefixtures("_either_attention")
 @pytest.mark.parametrize("precision", ["fp16", "auto"])
-def test_half_precision(trained, lines, precision):
+def test_half_precision_follows_float32(trained, lines, precision):
+    """By the logits along one path, since so small a model has near-ties that any rounding would turn."""
+    model, dtype = Model.load(trained / "first"), choose_dtype(precision, DEVICE)
+    source = Packed.of([[model.vocabulary.tag("de"), *x, EOS] for x in model.vocabulary.encode(lines)], DEVICE)
+    tokens, beams = torch.full((len(lines),), EOS, device=DEVICE), torch.arange(len(lines), device=DEVICE)
+    with torch.no_grad():
+        exact = Decoder(model.network.to(DEVICE), source)
+        with autocast(DEVICE, dtype):
+            rounded = Decoder(model.network, source)
+        for _ in range(5):
+            wanted = exact.logits(tokens)
+            with autocast(DEVICE, dtype):
+                assert_near(rounded.logits(tokens), wanted, 2 * torch.finfo(dtype).eps)
+            tokens = wanted.argmax(1)
+            for decoder in (exact, rounded):
+                decoder.cache.keep(beams, None)
     output = Translator.load(trained / "first", precision=precision).translate(lines, to="de")
-    assert all(line.startswith("Der") and line.endswith(".") for line in output)
+    assert all(line.startswith("Der") for line in output)
 
 
 def test_average(trained, tmp_path, corpus):

@@ -31,8 +31,8 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
     width = _load_width(rows.a, rows.b)
     parts = split(count, triton.cdiv(vocab, _lanes(width) * width), _processors(rows.a.device))
     summaries = loss.new_empty((count, parts, PART_WIDTH.value))
-    # Both KLs' sums need just over 64 registers, and ptxas would spill to stay there. 80 fits three programs.
-    registers = 80 if rows.work & Work.KL_BA else None
+    # In float32, both KLs need just over 64 registers, and ptxas would spill to stay there. 80 fits three programs.
+    registers = 80 if rows.work & Work.KL_BA and rows.a.dtype == torch.float32 else None
     with _launching_on(rows.a):
         summarize[(count * parts,)](
             *_logits(rows), rows.target, ignore_index, summaries, inner, vocab, parts,
