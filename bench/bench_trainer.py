@@ -88,6 +88,7 @@ def test_noise(race, shrink):
     optimizer = Optimizer(objective.network, objective.stage, dtype)
 
     def noised():
+        rng = np.random.default_rng(1)  # the same shapes each time, as the peer has: oneDNN compiles each new one
         for batch in batches:
             clean = [y for *_, y in batch]
             pairs = zip(add_noise(clean, NoiseSettings(), vocabulary, rng), clean, strict=True)
@@ -107,38 +108,6 @@ def test_noise(race, shrink):
         "the noise alone": Contender(lambda: list(noised())),
     }
     race("Denoising updates", f"Multi30k size, {str(dtype)[6:]}, 8 × {shrink(2048)} tokens", contenders)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
-@pytest.mark.parametrize("name", ENCODER_SIZES)
-def test_embedding(race, shrink, name, precision):
-    size, device, rng = ENCODER_SIZES[name], choose_device(), np.random.default_rng(0)
-    count, dtype = (
-        shrink(4096 if DEVICE == "cuda" or size.settings.width < 512 else 128),
-        choose_dtype(precision, device),
-    )
-    lengths = (size.mean_length * np.exp(rng.normal(0, 0.4, count))).clip(3, MAX_LENGTH).astype(np.int64)
-    sources = [rng.integers(4, size.vocab, length) for length in lengths]
-    network, model = (each.eval() for each in make_models(size))
-    encoder, order = model.get_encoder(), lengths.argsort()
-
-    @torch.inference_mode()
-    def theirs(batches):
-        for batch in batches:
-            source = padded([(sources[i],) for i in batch])
-            with autocast(device, dtype):
-                states = encoder(source, source != PAD).last_hidden_state.float()
-            mask = (source != PAD)[..., None]
-            ((states * mask).sum(1) / mask.sum(1)).cpu()
-
-    batch_tokens = 32_768 if DEVICE == "cuda" else 1024  # the quickest for the peer, of 512 to 4096 on a CPU
-    by_length = [order[run] for run in cut_by_tokens(lengths[order], batch_tokens)]
-    contenders = {
-        OURS: Contender(lambda: pooled_states(network, sources, dtype, "mean")),
-        "transformers, sorted by length": Contender(lambda: theirs(by_length)),
-        "transformers, in file order": Contender(lambda: theirs(np.array_split(np.arange(count), len(by_length)))),
-    }
-    race("Embedding", f"{name}, {str(dtype)[6:]}, {count} sentences", contenders)
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -178,3 +147,35 @@ def ctranslate2_decoder(network, sources, steps, folder):
     return Contender(
         lambda: translator.translate_batch(batch, beam_size=5, min_decoding_length=steps, max_decoding_length=steps)
     )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("name", ENCODER_SIZES)
+def test_embedding(race, shrink, name, precision):
+    size, device, rng = ENCODER_SIZES[name], choose_device(), np.random.default_rng(0)
+    count, dtype = (
+        shrink(4096 if DEVICE == "cuda" or size.settings.width < 512 else 128),
+        choose_dtype(precision, device),
+    )
+    lengths = (size.mean_length * np.exp(rng.normal(0, 0.4, count))).clip(3, MAX_LENGTH).astype(np.int64)
+    sources = [rng.integers(4, size.vocab, length) for length in lengths]
+    network, model = (each.eval() for each in make_models(size))
+    encoder, order = model.get_encoder(), lengths.argsort()
+
+    @torch.inference_mode()
+    def theirs(batches):
+        for batch in batches:
+            source = padded([(sources[i],) for i in batch])
+            with autocast(device, dtype):
+                states = encoder(source, source != PAD).last_hidden_state.float()
+            mask = (source != PAD)[..., None]
+            ((states * mask).sum(1) / mask.sum(1)).cpu()
+
+    batch_tokens = 32_768 if DEVICE == "cuda" else 1024
+    by_length = [order[run] for run in cut_by_tokens(lengths[order], batch_tokens)]
+    contenders = {
+        OURS: Contender(lambda: pooled_states(network, sources, dtype, "mean")),
+        "transformers, sorted by length": Contender(lambda: theirs(by_length)),
+        "transformers, in file order": Contender(lambda: theirs(np.array_split(np.arange(count), len(by_length)))),
+    }
+    race("Embedding", f"{name}, {str(dtype)[6:]}, {count} sentences", contenders)

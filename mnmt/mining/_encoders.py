@@ -22,7 +22,7 @@ from mnmt.model.transformer import Transformer
 from mnmt.terminal import progress_bar
 
 Embeddings = NDArray[np.float32]
-_BATCH_TOKENS = {"cpu": 4096, "cuda": 32_768}
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
 _BLOCK = 4096  # lines that are sorted by length together
 
 
