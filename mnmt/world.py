@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -64,6 +64,12 @@ class World:
             failure = failure or MnmtError(next(filter(None, causes)))
         if failure:
             raise failure
+
+    def lead(self, step: Callable[[], object]) -> None:
+        """The leading process takes this step, and the others wait for it or fail with it."""
+        with self.together():
+            if self.leads:
+                step()
 
 
 @contextlib.contextmanager

@@ -11,8 +11,6 @@ constexpr int kLanes = 8;
 // Gives b where either is NaN.
 inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
-inline Vec exp(Vec x) { return exp_in_range(max(splat(-88), x)); }
-
 inline Pair load(const Half* from) {
   return {_mm256_cvtph_ps(load_unaligned<__m128i>(from)), _mm256_cvtph_ps(load_unaligned<__m128i>(from + kLanes))};
 }

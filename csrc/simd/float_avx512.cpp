@@ -14,8 +14,6 @@ constexpr int kLanes = 16;
 // Gives b where either is NaN.
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
-inline Vec exp(Vec x) { return exp_in_range(max(splat(-88), x)); }
-
 inline Pair load(const Half* from) {
   return {_mm512_cvtph_ps(load_unaligned<__m256i>(from)), _mm512_cvtph_ps(load_unaligned<__m256i>(from + kLanes))};
 }

@@ -9,8 +9,6 @@ constexpr int kLanes = 4;
 // Gives b where either is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
-inline Vec exp(Vec x) { return exp_in_range(max(splat(-88), x)); }
-
 // From and to float16 in the low half of each lane.
 inline Vec from_half(Bits half) {
   const Bits size = (half & 0x7fffu) << 13;

@@ -1,9 +1,11 @@
 // What the float loops share. An instruction set includes this inside its namespace, after defining kLanes, Vec, Pair,
-// splat, max, exp, times_or_zero, load and store; and then the loops, which are written once.
+// splat, max, times_or_zero, load and store; and then the loops, which are written once.
 //
 // A step takes a Pair of vectors from a row. load() may permute its lanes, as long as store() undoes it.
 
 constexpr int kStep = 2 * kLanes;
+
+inline Vec exp(Vec x) { return exp_in_range(max(splat(-88), x)); }
 
 // A row's last columns, padded to a whole step.
 template <class T>

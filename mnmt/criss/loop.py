@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,7 +29,7 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> No
         raise MnmtError("this recipe has no [criss]; add it, or run the recipe with `mnmt train`")
     with world.join(device) as processes, contextlib.ExitStack() as locks:
         loop = _Loop(run.with_initial_shape(recipe), recipe.criss, out.absolute(), processes, allow_changes)
-        loop.lead(lambda: loop.begin(locks))
+        processes.lead(lambda: loop.begin(locks))
         if loop.read(1).mined is None:
             loop.train_start()
         for number in range(recipe.criss.rounds + 1):
@@ -38,8 +37,8 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> No
                 loop.mine(number)
             if number and loop.read(number).scores is None:
                 loop.train(number)
-            loop.lead(functools.partial(loop.score, number))
-        loop.lead(loop.finish)
+            processes.lead(functools.partial(loop.score, number))
+        processes.lead(loop.finish)
 
 
 class _Loop:
@@ -47,11 +46,6 @@ class _Loop:
         self.criss, self.out, self.world, self.allow_changes = criss, out, processes, allow_changes
         self.given, self.data = recipe.data, text.cleaned(recipe.data, out)
         self.recipe = recipe.model_copy(update={"data": self.data, "criss": None})
-
-    def lead(self, step: Callable[[], object]) -> None:
-        with self.world.together():
-            if self.world.leads:
-                step()
 
     def read(self, number: int) -> Record:
         """In step with the other processes, so that none reads what the leading one writes next."""
@@ -72,8 +66,9 @@ class _Loop:
         locks.enter_context(storage.exclusively(self.folder(0)))  # preparing takes the lock of `out` itself
         text.write_text(self.given, self.out, run_folder.has_begun(self.out))
         if Record.load(self.folder(1)).mined is not None:
-            for name in self.recipe.stages.keys() - run_folder.read_recipe(self.out).stages.keys():
-                raise MnmtError(f"stages.{name} is new, but the rounds have begun; remove their folders to train it")
+            known = run_folder.read_recipe(self.out).stages
+            if new := [name for name in self.recipe.stages if name not in known]:
+                raise MnmtError(f"stages.{new[0]} is new, but the rounds have begun; remove their folders to train it")
         run_folder.write_recipe(self.recipe, self.out)
         if (
             self.data.train
@@ -85,6 +80,8 @@ class _Loop:
             check_apex(self.world.device)
         for number in range(1, self.criss.rounds + 1):
             self._check_round(number)
+        if Record.load(self.folder(self.criss.rounds)).mined is None:
+            self._check_mining()
 
     def train_start(self) -> None:
         """Until the first round has its pairs, `start` may still change."""
@@ -102,25 +99,25 @@ class _Loop:
             if Record.load(self.folder(0)).weights != (weights := weights_digest(start)):
                 Record(weights=weights).save(self.folder(0))
 
-        self.lead(forget_copy)
+        self.world.lead(forget_copy)
         if stages:
             self._train(self.recipe, self.out)
-        self.lead(settle)
+        self.world.lead(settle)
 
     def mine(self, number: int) -> None:
         folder = self.folder(number)
-        self.lead(lambda: self._start_mining(number))
+        self.world.lead(lambda: self._start_mining(number))
         pairs.embed(folder, self.criss, lambda: self._encoder(number), self.world)
         for pair in self.criss.pairs:
             if not pairs.candidates_file(folder, pair).exists():
                 pairs.find_candidates(folder, pair, self.criss, self.world)
-        self.lead(lambda: self._select(number))
+        self.world.lead(lambda: self._select(number))
 
     def train(self, number: int) -> None:
         record = self.read(number)
         record.settings["training"] = self._settings(number)["training"]
-        self.lead(lambda: record.save(self.folder(number)))
-        self.lead(
+        self.world.lead(lambda: record.save(self.folder(number)))
+        self.world.lead(
             lambda: console.print(f"round {number}: training on {'the seed and ' * bool(self.data.train)}its pairs")
         )
         self._train(self._round_recipe(number, list(record.mined or ())), self.model(number).parent)
@@ -153,17 +150,19 @@ class _Loop:
         elif lacking := named - trained:
             raise MnmtError(f"data.valid or data.test has {min(lacking)}, in which there is no text to train on")
 
+    def _check_mining(self) -> None:
+        for pair in self.criss.pairs:
+            pairs.gold_keys(self.criss.gold, self.given.folder, pair)
+        if self.criss.approximate:
+            import_extra("faiss", "faiss")
+        if self.criss.encoder and Record.load(self.folder(1)).mined is None:
+            self._encoder(1)
+
     def _check_round(self, number: int) -> None:
         record = Record.load(self.folder(number))
         if record.mined is None:
             if self.folder(number + 1).exists():
                 raise MnmtError(f"{self.folder(number + 1)} was made from a round that is gone; remove it too")
-            for pair in self.criss.pairs:
-                pairs.gold_keys(self.criss.gold, self.given.folder, pair)
-            if self.criss.approximate:
-                import_extra("faiss", "faiss")
-            if self.criss.encoder and number == 1:
-                self._encoder(1)
             return
         changes = differences(record.settings, self._settings(number), "criss")
         if changes and not self.allow_changes:

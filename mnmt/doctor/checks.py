@@ -14,10 +14,8 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 
 def _compare(what: str, actual: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> None:
     for ours, right in zip(actual, wanted, strict=True):
-        if (
-            not (error := float((ours.detach().cpu().double() - right).norm().detach() / right.detach().norm()))
-            <= tolerance
-        ):
+        error = ((ours.cpu().double() - right).norm() / right.norm()).item()
+        if not error <= tolerance:  # NaN fails too
             raise ArithmeticError(f"{what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
 
 

@@ -65,11 +65,11 @@ def load_encoder(name: str, device: torch.device, precision: str, pooling: str, 
     """`name` is a folder, or a model on the Hugging Face Hub. `pooling` and `tag` are for our own models."""
     folder, dtype = Path(name).expanduser(), choose_dtype(precision, device)
     if (folder / CARD).exists() or any(folder.glob(f"*/{CARD}")):
-        return model_encoder(Model.load(folder), device, dtype, pooling, tag)
+        return _ours(Model.load(folder), device, dtype, pooling, tag)
     return _sentence_transformer(folder if folder.is_dir() else _download(name), device, dtype)
 
 
-def model_encoder(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
+def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
     """With our tags every language gets the same one, or that alone would set them apart. With mBART's, its own."""
     vocabulary, network = model.vocabulary, model.network.to(device)
     to = vocabulary.tag(tag or ("en" if "en" in vocabulary.languages else vocabulary.languages[0]))

@@ -11,7 +11,7 @@ from mnmt.model.packing import Packed
 from mnmt_kernels import attention as native
 
 # Not cuDNN's, which torch prefers on an H100 and which compiles each new shape; nor flash, whose batch ends at 65,535.
-GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def is_native(x: Tensor, *batches: Packed) -> bool:
@@ -46,5 +46,5 @@ def padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
         with torch.autocast("cpu", enabled=False):  # torch's half-precision backward is several times slower
             return padded_attention(query.float(), key.float(), value.float(), mask, causal).to(query.dtype)
     mask = None if mask is None else mask[:, None, None, :]
-    with sdpa_kernel(GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext():
+    with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext():
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)

@@ -193,9 +193,7 @@ class StageTrainer:
     def _save(self) -> None:
         if self.progress.validated_update != self.progress.update:
             self._validation_losses(self.objective, most_batches=1)  # ruined weights must not replace good ones
-        with self.world.together():
-            if self.world.leads:
-                checkpoint.save(self.folder, self.model, self.optimizer, self.progress)
+        self.world.lead(lambda: checkpoint.save(self.folder, self.model, self.optimizer, self.progress))
 
     def _batch(self, streams: Sequence[Stream], selection: Selection, objective: str, seed: int) -> Batch:
         examples, denoises = read_examples(streams, selection, self.model, self.stage.noise, seed)

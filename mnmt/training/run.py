@@ -47,9 +47,7 @@ def train(
     if unknown := [name for name in stages if name not in recipe.stages]:
         raise MnmtError(f"there is no stage {unknown[0]!r}; the recipe has {', '.join(recipe.stages)}")
     with world.join(device) as processes:
-        with processes.together():
-            if processes.leads:
-                prepare(recipe, out, allow_changes=allow_changes)
+        processes.lead(lambda: prepare(recipe, out, allow_changes=allow_changes))
         for name in recipe.stages:
             if name in stages or not stages:
                 _train_stage(recipe, out / name, processes, allow_changes)
