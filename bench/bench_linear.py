@@ -10,7 +10,7 @@ import peers
 from measure import DEVICE, HALF, OURS, Contender
 from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
 from mnmt_kernels.chunks import default_budget
-from mnmt_kernels.products import product_dtype
+from mnmt_kernels.products import multiply, product_dtype
 
 SHAPES = [(4096, 512, 32_000), (512, 1024, 250_027)]  # rows, width, vocabulary
 
@@ -32,14 +32,17 @@ def training(loss, tensors, target):
 
 
 def bare_products(tensors, dtype):
-    """Logits, hidden gradient and weight gradient, each one call over all rows, into memory that is already there."""
+    """Logits, hidden gradient and weight gradient, each one call over all rows, into memory that is already there.
+
+    They go where mnmt's own go: to torch, or in float32 on AMD's CPUs to mnmt's kernel.
+    """
     hidden, weight = torch.cat(tensors[:-1]).detach().to(dtype), tensors[-1].detach().to(dtype)
     logits, grad_hidden, grad_weight = hidden @ weight.T, torch.zeros_like(hidden), torch.zeros_like(weight)
 
     def run():
-        torch.mm(hidden, weight.T, out=logits)
-        torch.mm(logits, weight, out=grad_hidden)
-        torch.mm(logits.T, hidden, out=grad_weight)
+        multiply(hidden, weight.T, logits)
+        multiply(logits, weight, grad_hidden)
+        multiply(logits.T, hidden, grad_weight)
 
     return Contender(run)
 

@@ -1,113 +1,20 @@
-"""Updates, embedding and beam search, beside a transformers model of the same size."""
+"""Embedding and beam search, beside a transformers model of the same size."""
 
 import importlib.util
-import itertools
-import types
 
 import numpy as np
 import pytest
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-import peers
 from measure import DEVICE, OURS, Contender
-from mnmt.data.batching import Position, cut_by_tokens, training_batches
-from mnmt.data.noise import NoiseSettings, add_noise
-from mnmt.data.prepared import Stream
-from mnmt.data.vocabulary import EOS, PAD, UNK
+from mnmt.data.batching import cut_by_tokens
+from mnmt.data.vocabulary import EOS, PAD
 from mnmt.decoding.search import beam_search
 from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.mining._encoders import pooled_states
 from mnmt.model.export import specification
-from mnmt.training.objective import Objective, make_batch
-from mnmt.training.optimizer import Optimizer
-from mnmt.training.recipe import Stage
-from translation import ENCODER_SIZES, MAX_LENGTH, SIZES, make_models
-
-TAG = 3
-
-
-def make_batches(size, batch_tokens, count):
-    """Random tokens, bucketed as in training. Lengths are log-normal, and a pair's two differ by about a fifth."""
-    rng = np.random.default_rng(0)
-    lengths = size.mean_length * np.exp(rng.normal(0, 0.3, (50_000, 1)) + rng.normal(0, 0.15, (50_000, 2)))
-    offsets = np.concatenate([[0], lengths.clip(1, MAX_LENGTH).astype(np.int64).cumsum()])
-    stream = Stream("x", "y", rng.integers(4, size.vocab, offsets[-1]), offsets, 0)
-    batches = itertools.islice(training_batches([stream], batch_tokens, 1.0, 0, Position()), count)
-    return [[(TAG, TAG, *stream.pair(i)) for i in selection.pairs] for _, selection in batches]
-
-
-def padded(rows, fill=PAD):
-    return pad_sequence([torch.from_numpy(np.concatenate(row)) for row in rows], True, fill).to(DEVICE)
-
-
-@pytest.mark.parametrize("name", SIZES)
-def test_training(race, shrink, name):
-    size, device = SIZES[name], choose_device()
-    small = size.settings.width < 512
-    batch_tokens = shrink(4096 if DEVICE == "cuda" else 2048 if small else 1024)
-    batches = make_batches(size, batch_tokens, 8 if small or DEVICE == "cuda" else 1)
-    tokens = [sum(len(y) + 1 for *_, y in batch) for batch in batches]
-    stage, dtype = Stage(objective="crossconst", alpha=peers.ALPHA, smoothing="torch"), choose_dtype("auto", device)
-    network, model = make_models(size)
-    objective, optimizers = Objective(network, stage), [Optimizer(each, stage, dtype) for each in (network, model)]
-
-    def ours(batch, count):
-        return objective(make_batch(batch, "crossconst", "target", device), count)[0]
-
-    def theirs(batch, _):
-        source = padded([([TAG], x, [EOS]) for *_, x, _ in batch] + [([TAG], y, [EOS]) for *_, y in batch])
-        previous, target = (
-            padded([([EOS], y) for *_, y in batch] * 2),
-            padded([(y, [EOS]) for *_, y in batch], peers.IGNORE),
-        )
-        logits = model(source, source != PAD, previous, use_cache=False).logits
-        return peers.textbook(*logits.flatten(0, 1).chunk(2), target.flatten())
-
-    def updates(loss_of, optimizer):
-        def run():
-            for batch, count in zip(batches, tokens, strict=True):
-                with autocast(device, dtype):
-                    loss = loss_of(batch, count)
-                optimizer.backward(loss)
-                optimizer.step(1)
-
-        return Contender(run)
-
-    contenders = {OURS: updates(ours, optimizers[0]), "transformers": updates(theirs, optimizers[1])}
-    case = f"{name}, {str(dtype)[6:]}, {len(batches)} × {batch_tokens} tokens"
-    race("CrossConST updates", case, contenders, tokens=sum(tokens))
-
-
-def test_noise(race, shrink):
-    """The smallest model, whose update hides the least."""
-    size, device, rng = SIZES["Multi30k size"], choose_device(), np.random.default_rng(0)
-    batches, dtype = make_batches(size, shrink(2048), 8), choose_dtype("auto", device)
-    vocabulary = types.SimpleNamespace(mask=UNK, starts_word=rng.random(size.vocab) < 0.7)
-    objective = Objective(make_models(size)[0], Stage())
-    optimizer = Optimizer(objective.network, objective.stage, dtype)
-
-    def noised():
-        rng = np.random.default_rng(1)  # the same shapes each time, as the peer has: oneDNN compiles each new one
-        for batch in batches:
-            clean = [y for *_, y in batch]
-            pairs = zip(add_noise(clean, NoiseSettings(), vocabulary, rng), clean, strict=True)
-            yield [(TAG, TAG, x, y) for x, y in pairs]
-
-    def updates(examples):
-        for batch in examples:
-            with autocast(device, dtype):
-                loss = objective(make_batch(batch, "ce", "target", device), 2048)[0]
-            optimizer.backward(loss)
-            optimizer.step(1)
-
-    ready = list(noised())
-    contenders = {
-        OURS: Contender(lambda: updates(noised())),
-        "noised beforehand": Contender(lambda: updates(ready)),
-        "the noise alone": Contender(lambda: list(noised())),
-    }
-    race("Denoising updates", f"Multi30k size, {str(dtype)[6:]}, 8 × {shrink(2048)} tokens", contenders)
+from translation import ENCODER_SIZES, MAX_LENGTH, SIZES, make_models, padded
+from updates import TAG
 
 
 @pytest.mark.parametrize("name", SIZES)

@@ -74,6 +74,10 @@ class Race:
         for contender in contenders.values():
             seconds(contender)  # compiles and warms up
         peaks = {name: peak_bytes(contender) for name, contender in contenders.items()}
+        self.times_only(table, case, contenders, self.rounds, peaks=peaks, **facts)
+
+    def times_only(self, table: str, case: str, contenders: dict[str, Contender], rounds: int, **facts: object) -> None:
+        """Of contenders that are warm already."""
         times: dict[str, list[float]] = {name: [] for name in contenders}
 
         def peers() -> None:
@@ -81,10 +85,10 @@ class Race:
                 if name != OURS:
                     times[name].append(seconds(contenders[name]))
 
-        self.benchmark.pedantic(lambda: times[OURS].append(seconds(contenders[OURS])), setup=peers, rounds=self.rounds)
+        self.benchmark.pedantic(lambda: times[OURS].append(seconds(contenders[OURS])), setup=peers, rounds=rounds)
         medians = {name: statistics.median(values) * contenders[name].parts for name, values in times.items()}
         spread = (max(times[OURS]) - min(times[OURS])) / medians[OURS]
-        self.benchmark.extra_info.update(table=table, case=case, seconds=medians, peaks=peaks, spread=spread, **facts)
+        self.benchmark.extra_info.update(table=table, case=case, seconds=medians, spread=spread, **facts)
 
     def once(self, table: str, case: str, contenders: dict[str, Contender], **facts: object) -> None:
         """One run of each, for its time and its memory, in a case that is too long to repeat."""
@@ -100,6 +104,11 @@ class Race:
 
         peaks = self.benchmark.pedantic(lambda: {name: peak(name) for name in contenders}, rounds=1)
         self.benchmark.extra_info.update(table=table, case=case, seconds=times, peaks=peaks, **facts)
+
+    def counts(self, table: str, case: str, counts: dict[str, object]) -> None:
+        """Figures that were counted, and not timed."""
+        self.benchmark.pedantic(lambda: None, rounds=1)  # it stores nothing of a test that it has not run
+        self.benchmark.extra_info.update(table=table, case=case, counts=counts, allocator="")
 
     def memory_only(self, table: str, case: str, ours: Contender, **facts: object) -> None:
         """One run, whose time is not reported."""

@@ -40,8 +40,12 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
             rounds = timed[title][0]["rounds"]
             lines += ["", f"{f'Median of {rounds} interleaved rounds' if rounds > 1 else 'One run'}, in ms:", ""]
             lines += _table([_times(result) for result in timed[title]])
-        lines += ["", "Peak memory above the inputs, results included, in MiB:", ""]
-        lines += _table([_peaks(result) for result in results])
+        if "peaks" in results[0]:
+            lines += ["", "Peak memory above the inputs, results included, in MiB:", ""]
+            lines += _table([_peaks(result) for result in results])
+        if "counts" in results[0]:
+            rows = [{"Case": result["case"]} | result["counts"] for result in results]
+            lines += ["", *_table([{name: str(value) for name, value in row.items()} for row in rows])]
     page.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

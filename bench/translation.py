@@ -1,9 +1,12 @@
 """Our Transformer and transformers' at the same sizes, for the training and decoding benchmarks."""
 
 import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from measure import DEVICE
 from mnmt.data.vocabulary import EOS, PAD
@@ -32,6 +35,11 @@ MBART = ModelSettings(
 )  # fmt: skip
 #: Only the encoders run, so mBART's decoder and vocabulary are left small.
 ENCODER_SIZES = {"Multi30k size": SIZES["Multi30k size"], "mBART": Size(MBART, 4000, 24)}
+
+
+def padded(rows: list[tuple[Sequence[int], ...]], fill: int = PAD) -> torch.Tensor:
+    """For the peer. Each row is given in parts."""
+    return pad_sequence([torch.from_numpy(np.concatenate(row)) for row in rows], True, fill).to(DEVICE)
 
 
 def make_models(size: Size) -> tuple[Transformer, transformers.PreTrainedModel]:

@@ -58,6 +58,7 @@ NB_MODULE(_native, m) {
       .value("float16", Dtype::float16)
       .value("bfloat16", Dtype::bfloat16);
   m.def("supported_isas", supported_isas);
+  m.def("is_amd", is_amd);
   m.def("advise_huge_pages", advise_huge_pages);
   bind_mining(m);
   bind_model(m);
@@ -76,5 +77,14 @@ NB_MODULE(_native, m) {
             loss_backward(self, reinterpret_cast<const Saved*>(saved), reinterpret_cast<const float*>(upstream),
                           view(grad_a), view(grad_b));
           },
-          without_gil);
+          without_gil)
+      .def(
+          "fused",
+          [](const Problem& self, std::optional<int64_t> ignore_index, uintptr_t upstream, uintptr_t loss,
+             uintptr_t saved, bool write_a, bool write_b) {
+            loss_fused(self, ignore_index, reinterpret_cast<const float*>(upstream), reinterpret_cast<float*>(loss),
+                       reinterpret_cast<Saved*>(saved), write_a ? self.a : View{}, write_b ? self.b : View{});
+          },
+          nb::arg("ignore_index").none(), nb::arg("upstream"), nb::arg("loss"), nb::arg("saved"), nb::arg("write_a"),
+          nb::arg("write_b"), without_gil);
 }

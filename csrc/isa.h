@@ -1,6 +1,7 @@
 // The instruction sets that kernels are built for, and which of them this CPU runs.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 namespace mnmt {
@@ -13,6 +14,17 @@ enum class Isa { avx512_vnni, avx512, avx2, portable };
 #else
 #define MNMT_FOR_ISA(isa, call) portable::call
 #endif
+
+// Room for `count` elements in whole steps of any instruction set's loops.
+inline int64_t padded_to_any_step(int64_t count) { return (count + 31) / 32 * 32; }
+
+inline bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // Fastest first. The compiler's checks include the operating system's support for the registers.
 inline std::vector<Isa> supported_isas() {

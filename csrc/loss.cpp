@@ -54,60 +54,107 @@ float narrow(double x) { return std::isnan(x) ? NAN : float(x); }
 template <class T>
 class Rows {
  public:
-  Rows(const Problem& problem, unsigned outputs)
-      : p_(problem), blocks_((problem.vocab + kBlock - 1) / kBlock), kernels_(kernels(outputs)) {}
+  Rows(const Problem& problem, std::optional<int64_t> ignore_index, View grad_a, View grad_b)
+      : p_(problem),
+        ignore_index_(ignore_index),
+        grad_a_(grad_a),
+        grad_b_(grad_b),
+        blocks_((problem.vocab + kBlock - 1) / kBlock),
+        grain_(blocks_per_task(problem.rows * blocks_, problem.threads)),
+        kernels_(kernels()) {}
 
-  void forward(std::optional<int64_t> ignore_index, float* loss, Saved* saved) const {
-    const auto counted = [&](int64_t row) {
-      return p_.target[row] != ignore_index && 0 <= p_.target[row] && p_.target[row] < p_.vocab;
-    };
-    const int64_t grain = blocks_per_task(p_.rows * blocks_, p_.threads);
-    // Too few rows to share out: the threads share their blocks first.
-    std::vector<RowSummary> early(p_.rows < 8 * p_.threads ? p_.rows * blocks_ : 0);
-    parallel_for(early.size(), grain, p_.threads, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i)
-        if (counted(i / blocks_)) early[i] = summarize(i / blocks_, i % blocks_);
+  void forward(float* loss, Saved* saved) const {
+    if (!has_few_rows()) {
+      for_each_row([&](int64_t row) { loss[row] = forward_row(row, saved[row]); });
+      return;
+    }
+    std::vector<RowSummary> parts(p_.rows * blocks_);
+    for_each_block([&](int64_t row, int64_t block) {
+      if (is_counted(row)) parts[row * blocks_ + block] = summarize(row, block);
     });
-    const int64_t rows_per_task = early.empty() ? (grain + blocks_ - 1) / blocks_ : p_.rows;
-    parallel_for(p_.rows, rows_per_task, p_.threads, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        loss[row] = 0, saved[row] = {};
-        if (!counted(row)) continue;
-        const auto part = [&](int64_t block) {
-          return early.empty() ? summarize(row, block) : early[row * blocks_ + block];
-        };
-        RowSummary summary = part(0);
-        for (int64_t block = 1; block < blocks_; ++block) merge(summary, part(block));
-        loss[row] = finish(row, summary, saved[row]);
-      }
-    });
+    for (int64_t row = 0; row < p_.rows; ++row)
+      loss[row] = merge_row(row, saved[row], [&](int64_t block) { return parts[row * blocks_ + block]; });
   }
 
-  void backward(const Saved* saved, const float* upstream, const View& grad_a, const View& grad_b) const {
-    const int64_t tasks = p_.rows * blocks_;
-    parallel_for(tasks, blocks_per_task(tasks, p_.threads), p_.threads, [&](int64_t begin, int64_t end) {
-      T staged_a[kBlock], staged_b[kBlock];
-      for (int64_t i = begin; i < end; ++i) {
-        const int64_t row = i / blocks_, start = i % blocks_ * kBlock, target = p_.target[row] - start;
-        const int count = columns_from(start);
-        T *out_a = at(grad_a, row, start), *out_b = at(grad_b, row, start);
-        if (!saved[row].counted) {
-          for (T* out : {out_a, out_b})
-            if (out) std::fill_n(out, count, T{});
-          continue;
-        }
-        const T *a = block(p_.a, row, start, staged_a), *b = block(p_.b, row, start, staged_b);
-        // Only the block that holds the target reads it: another may already have overwritten it.
-        const bool has_target = 0 <= target && target < count;
-        const auto [slope_a, slope_b] = slopes(saved[row], upstream[row], has_target ? a + target : nullptr,
-                                               has_target && b ? b + target : nullptr);
-        kernels_.gradient(a, b, out_a, out_b, count, target, slope_a, slope_b);
-      }
+  void backward(const Saved* saved, const float* upstream) const {
+    for_each_block([&](int64_t row, int64_t block) { backward_block(row, block, saved[row], upstream[row]); });
+  }
+
+  void fused(const float* upstream, float* loss, Saved* saved) const {
+    if (has_few_rows()) {
+      forward(loss, saved);
+      backward(saved, upstream);
+      return;
+    }
+    for_each_row([&](int64_t row) {
+      loss[row] = forward_row(row, saved[row]);
+      for (int64_t block = 0; block < blocks_; ++block) backward_block(row, block, saved[row], upstream[row]);
     });
   }
 
  private:
-  BlockKernels<T> kernels(unsigned outputs) const { return MNMT_FOR_ISA(p_.isa, block_kernels<T>(p_.work, outputs)); }
+  BlockKernels<T> kernels() const {
+    const unsigned outputs = (grad_a_.data ? GRAD_A : 0u) | (grad_b_.data ? GRAD_B : 0u);
+    const unsigned trained = p_.terms.k0 == 0 ? p_.work & ~KL_AB : p_.work;  // the stats alone may ask for that KL
+    return {MNMT_FOR_ISA(p_.isa, block_kernels<T>(p_.work, outputs)).summarize,
+            MNMT_FOR_ISA(p_.isa, block_kernels<T>(trained, outputs)).gradient};
+  }
+
+  // Too few to share out, so the threads share their blocks.
+  bool has_few_rows() const { return p_.rows < 8 * p_.threads; }
+
+  bool is_counted(int64_t row) const {
+    return p_.target[row] != ignore_index_ && 0 <= p_.target[row] && p_.target[row] < p_.vocab;
+  }
+
+  template <class Body>
+  void for_each_row(const Body& body) const {
+    parallel_for(p_.rows, (grain_ + blocks_ - 1) / blocks_, p_.threads, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) body(row);
+    });
+  }
+
+  template <class Body>
+  void for_each_block(const Body& body) const {
+    parallel_for(p_.rows * blocks_, grain_, p_.threads, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(i / blocks_, i % blocks_);
+    });
+  }
+
+  float forward_row(int64_t row, Saved& saved) const {
+    return merge_row(row, saved, [&](int64_t block) { return summarize(row, block); });
+  }
+
+  // The row's loss, from the summary of each of its blocks.
+  template <class Part>
+  float merge_row(int64_t row, Saved& saved, const Part& part) const {
+    saved = {};
+    if (!is_counted(row)) return 0;
+    RowSummary summary = part(0);
+    for (int64_t block = 1; block < blocks_; ++block) merge(summary, part(block));
+    return finish(row, summary, saved);
+  }
+
+  void backward_block(int64_t row, int64_t index, const Saved& saved, float upstream) const {
+    const int64_t start = index * kBlock;
+    const int count = columns_from(start);
+    T* out_a = at(grad_a_, row, start);
+    T* out_b = at(grad_b_, row, start);
+    if (!saved.counted) {
+      for (T* out : {out_a, out_b})
+        if (out) std::fill_n(out, count, T{});
+      return;
+    }
+    T staged_a[kBlock], staged_b[kBlock];
+    const T* a = block(p_.a, row, start, staged_a);
+    const T* b = block(p_.b, row, start, staged_b);
+    // Only the block that holds the target reads it: another may already have overwritten it.
+    const int64_t target = p_.target[row] - start;
+    const bool has_target = 0 <= target && target < count;
+    const auto [slope_a, slope_b] =
+        slopes(saved, upstream, has_target ? a + target : nullptr, has_target && b ? b + target : nullptr);
+    kernels_.gradient(a, b, out_a, out_b, count, target, slope_a, slope_b);
+  }
 
   int columns_from(int64_t start) const { return std::min<int64_t>(kBlock, p_.vocab - start); }
 
@@ -195,20 +242,28 @@ class Rows {
   }
 
   const Problem& p_;
+  const std::optional<int64_t> ignore_index_;
+  const View grad_a_;
+  const View grad_b_;
   const int64_t blocks_;
+  const int64_t grain_;  // in blocks
   const BlockKernels<T> kernels_;
 };
 
 }  // namespace
 
 void loss_forward(const Problem& problem, std::optional<int64_t> ignore_index, float* loss, Saved* saved) {
-  with_type(problem.dtype, [&](auto t) { Rows<decltype(t)>(problem, 0).forward(ignore_index, loss, saved); });
+  with_type(problem.dtype, [&](auto t) { Rows<decltype(t)>(problem, ignore_index, {}, {}).forward(loss, saved); });
 }
 
 void loss_backward(const Problem& problem, const Saved* saved, const float* upstream, View grad_a, View grad_b) {
-  const unsigned outputs = (grad_a.data ? GRAD_A : 0u) | (grad_b.data ? GRAD_B : 0u);
+  with_type(problem.dtype, [&](auto t) { Rows<decltype(t)>(problem, {}, grad_a, grad_b).backward(saved, upstream); });
+}
+
+void loss_fused(const Problem& problem, std::optional<int64_t> ignore_index, const float* upstream, float* loss,
+                Saved* saved, View grad_a, View grad_b) {
   with_type(problem.dtype,
-            [&](auto t) { Rows<decltype(t)>(problem, outputs).backward(saved, upstream, grad_a, grad_b); });
+            [&](auto t) { Rows<decltype(t)>(problem, ignore_index, grad_a, grad_b).fused(upstream, loss, saved); });
 }
 
 }  // namespace mnmt

@@ -52,4 +52,8 @@ void loss_forward(const Problem& problem, std::optional<int64_t> ignore_index, f
 // A gradient has unit column stride, and either is its own logits or overlaps no input.
 void loss_backward(const Problem& problem, const Saved* saved, const float* upstream, View grad_a, View grad_b);
 
+// Both, a row at a time, so that the gradient reads the row from the cache.
+void loss_fused(const Problem& problem, std::optional<int64_t> ignore_index, const float* upstream, float* loss,
+                Saved* saved, View grad_a, View grad_b);
+
 }  // namespace mnmt

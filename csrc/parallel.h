@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "buffer.h"
+
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -43,6 +45,19 @@ void parallel_for(int64_t count, int64_t grain, int threads, const Body& body) {
   worker();
   for (auto& helper : helpers) helper.join();
 #endif
+}
+
+// Calls body(task, scratch) for each task in [0, count), where `scratch` is `room` floats of the thread's own.
+template <class Body>
+void parallel_with_scratch(int64_t count, int64_t grain, int threads, int64_t room, const Body& body) {
+  const int workers = std::min<int64_t>(threads, (count + grain - 1) / grain);
+  const Buffer<float> scratch = allocate<float>(workers * room);  // here, where a failure can still be raised
+  std::atomic<int64_t> next{0};
+  parallel_for(workers, 1, threads, [&](int64_t worker, int64_t) {
+    for (int64_t begin; (begin = next.fetch_add(grain)) < count;)
+      for (int64_t task = begin; task < std::min(begin + grain, count); ++task)
+        body(task, scratch.get() + worker * room);
+  });
 }
 
 }  // namespace mnmt

@@ -1,23 +1,30 @@
 """Which device and precision to run in."""
 
 import contextlib
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
 
 import torch
+from torch import Tensor
 
+from mnmt import torch_builds
 from mnmt.errors import MnmtError
 from mnmt_kernels.products import product_dtype
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Nest = TypeVar("Nest")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     try:
         device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-        return torch.empty(0, device=device).device
+        device = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise MnmtError(f"cannot use device {str(name)!r}: {str(error).splitlines()[0]}") from None
+    if device.type == "cuda" and (reason := torch_builds.missing_code(device)):
+        raise MnmtError(f"cannot use {torch.cuda.get_device_name(device)}: {reason}")
+    return device
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -34,3 +41,23 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def map_tensors(function: Callable[..., Tensor], nest: Nest, *others: Nest) -> Nest:
+    """Applies `function` to each tensor in nested tuples, with the tensors that are in the same place in `others`."""
+    if isinstance(nest, Tensor):
+        return cast(Nest, function(nest, *others))
+    if not isinstance(nest, tuple):
+        return nest
+    items = [map_tensors(function, *each) for each in zip(nest, *cast(Any, others), strict=True)]
+    return cast(Nest, getattr(nest, "_make", tuple)(items))
+
+
+def to_device(nest: Nest, device: torch.device) -> Nest:
+    """Moves nested tuples of CPU tensors, without waiting for the device."""
+    return map_tensors(lambda tensor: pinned_for(device, tensor).to(device, non_blocking=True), nest)
+
+
+def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
+    """Only a copy from pinned memory never waits for a GPU. torch does not reuse that memory until the copy is done."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor

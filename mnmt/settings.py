@@ -44,8 +44,18 @@ def _describe(problem: Any) -> str:
     return f"{'.'.join(map(str, problem['loc']))}: {message}".removeprefix(": ")
 
 
+def changes(stored: Any, given: Settings, origin: object, *, path: str = "", free: Any = None) -> list[str]:
+    """How the given settings differ in meaning from those that an earlier run stored, as a dump or as settings.
+
+    The stored ones are read as today's class, so a key that has been added since has its default. `free` names the keys
+    that may change, as for pydantic's `exclude`.
+    """
+    before = validate(type(given), stored, origin).model_dump(mode="json", exclude=free)
+    return differences(before, given.model_dump(mode="json", exclude=free), path)
+
+
 def differences(old: Any, new: Any, path: str = "") -> list[str]:
-    """Between two dumps of settings, as `key: old → new`."""
+    """Between two nested dictionaries, as `key: old → new`."""
     if isinstance(old, dict) and isinstance(new, dict):
         return [line for key in old | new for line in differences(old.get(key), new.get(key), f"{path}.{key}")]
     return [] if old == new else [f"{path.lstrip('.')}: {old} → {new}"]

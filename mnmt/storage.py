@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import safetensors
@@ -16,10 +16,21 @@ from torch import Tensor
 from mnmt.errors import MnmtError
 from mnmt.terminal import console
 
-#: The version that this release writes of each format. docs/formats.md describes them.
-VERSIONS = {
-    "recipe": 1, "run": 1, "data": 1, "model": 1, "checkpoint": 1, "scores": 1, "search": 1, "text": 1, "round": 1,
-}  # fmt: skip
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+#: For each format, the steps that bring its content from version 1 to 2, from 2 to 3, and so on. This release writes
+#: the version after the last step. A new key needs no step if its default keeps the old behaviour.
+MIGRATIONS: dict[str, list[Migration]] = {
+    "recipe": [],
+    "run": [],
+    "data": [],
+    "model": [],
+    "checkpoint": [],
+    "scores": [],
+    "search": [],
+    "text": [],
+    "round": [],
+}
 
 
 @contextlib.contextmanager
@@ -86,11 +97,13 @@ def check_output_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
         raise MnmtError(f"cannot write {path}: {folder} is not a folder that you may write to")
 
 
+def current_version(kind: str) -> int:
+    return 1 + len(MIGRATIONS[kind])
+
+
 def stamp(kind: str, content: Mapping[str, Any]) -> str:
-    return (
-        json.dumps({"format": f"mnmt-{kind}", "version": VERSIONS[kind], **content}, indent=2, ensure_ascii=False)
-        + "\n"
-    )
+    stamped = {"format": f"mnmt-{kind}", "version": current_version(kind), **content}
+    return json.dumps(stamped, indent=2, ensure_ascii=False) + "\n"
 
 
 def unstamp(kind: str, text: str | bytes, origin: Path) -> dict[str, Any]:
@@ -100,15 +113,22 @@ def unstamp(kind: str, text: str | bytes, origin: Path) -> dict[str, Any]:
         raise MnmtError(f"{origin} is damaged: {error}") from None
     if not isinstance(content, dict) or content.pop("format", None) != f"mnmt-{kind}":
         raise MnmtError(f"{origin} is not an mnmt {kind} file")
-    check_version(kind, content.pop("version", None), origin)
-    return content
+    version = content.pop("version", None)
+    return migrate(kind, content, version, origin)
 
 
-def check_version(kind: str, version: object, origin: object) -> None:
-    if version != VERSIONS[kind]:
+def migrate(kind: str, content: dict[str, Any], version: object, origin: object) -> dict[str, Any]:
+    """The content of a file of that version, as this release would have written it."""
+    current = current_version(kind)
+    if version not in range(1, current + 1):
+        is_newer = isinstance(version, int) and version > current
+        advice = "upgrade mnmt" if is_newer else "a version is a whole number from 1"
         raise MnmtError(
-            f"{origin} has {kind} format version {version!r}, and this mnmt reads up to {VERSIONS[kind]}; upgrade mnmt"
+            f"{origin} has {kind} format version {version!r}, and this mnmt reads up to {current}; {advice}"
         )
+    for step in MIGRATIONS[kind][int(cast(int, version)) - 1 :]:
+        content = step(content)
+    return content
 
 
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:

@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import datetime
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
@@ -43,12 +41,15 @@ class World:
         dist.all_gather(parts, values, group=self.host_group)
         return parts
 
-    def data_parallel(self, module: nn.Module) -> DistributedDataParallel | None:
-        if self.size == 1:
-            return None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*broadcast_buffers")  # its new name is not in every supported torch
-            return DistributedDataParallel(module, gradient_as_bucket_view=True, broadcast_buffers=False)
+    def add_up(self, values: Tensor) -> None:
+        """Replaces a tensor on the device by its sum over the processes. On a GPU the host does not wait for that."""
+        if self.size > 1:
+            dist.all_reduce(values)
+
+    def share(self, values: Tensor) -> None:
+        """Replaces a tensor on the device by the leading process's."""
+        if self.size > 1:
+            dist.broadcast(values, src=0)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

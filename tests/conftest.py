@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are defined
 
-from mnmt_kernels import cpu
+from mnmt_kernels import backends, cpu
 
 settings.register_profile(
     "seeded",
@@ -63,7 +63,8 @@ def pytest_report_header():
 def _interpreter_rounds_like_a_gpu():
     """Triton's interpreter truncates to bfloat16, where the compiled kernels round to nearest.
 
-    That of 3.6 also takes a loop's bound in a way that numpy 2.4 refuses.
+    It multiplies bfloat16 matrices as if their bits were integers. That of 3.6 also takes a loop's bound in a way that
+    numpy 2.4 refuses.
     """
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         yield
@@ -84,8 +85,37 @@ def _interpreter_rounds_like_a_gpu():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    with mock.patch.multiple(interpreter, _convert_float=convert_through_torch, _patch_lang_tensor=patch_with_index):
+    def widened_dot(builder, a, b, *others):
+        if a.dtype.scalar == tl.bfloat16:
+            a, b = (builder.create_fp_to_fp(x, tl.float32, None) for x in (a, b))
+        return dot(builder, a, b, *others)
+
+    dot = interpreter.InterpreterBuilder.create_dot
+    with (
+        mock.patch.multiple(interpreter, _convert_float=convert_through_torch, _patch_lang_tensor=patch_with_index),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", widened_dot),
+    ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_tuning(request, monkeypatch):
+    """On a card, every vocabulary of every test would be timed."""
+    if torch.cuda.is_available() and importlib.util.find_spec("triton") and "tuning" not in request.node.name:
+        monkeypatch.setattr("mnmt_kernels.gpu.tuning._can_time", lambda _: False)
+
+
+@pytest.fixture
+def as_on_a_card(monkeypatch):
+    """`backend="auto"` means Triton, which has not been checked yet. Returns the device to use."""
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        monkeypatch.setitem(backends._NATIVE_TO, "cpu", "triton")
+    monkeypatch.setattr(backends, "_passed", set())
+    monkeypatch.setattr(backends, "_failed", set())
+    backends.choose.cache_clear()
+    yield "cuda" if torch.cuda.is_available() else "cpu"
+    backends.choose.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The textbook loss in float64 with autograd, which shares no code with mnmt, and how results are compared."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 LOSS_TOLERANCE = 3e-6
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+CPU_PATHS = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
 
 CROSSCONST = {"ce_weights": (1.0, 0.0), "kl_weights": (0.25, 0.0)}
 ALL_TERMS = {"ce_weights": (0.9, 0.6), "kl_weights": (0.7, 1.3)}
@@ -61,3 +63,8 @@ def make_batch(shape, dtype=torch.float32, device="cpu", scale=3.0):
     target = torch.randint(shape[-1], shape[:-1])
     target.view(-1)[1::4] = -100
     return a.to(device, dtype), b.to(device, dtype), target.to(device)
+
+
+def skip_without_tensor_cores(backend):
+    if backend.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this kernel is for sm_80 and newer")

@@ -1,12 +1,18 @@
 """`mnmt doctor`, on this machine and on stand-ins for those with the usual traps."""
 
 import os
+import shlex
+import shutil
+import subprocess
 import sys
+import types
+from pathlib import Path
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from mnmt import MnmtError, devices, torch_builds
 from mnmt.cli.main import app
 from mnmt.doctor import findings as doctor
 from mnmt_kernels import backends, cpu
@@ -17,7 +23,7 @@ def test_every_path_of_this_cpu_is_checked(monkeypatch):
     monkeypatch.setenv("MNMT_CPU_ISA", "portable")
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 0, result.stdout
-    assert result.stdout.count("matches float64: losses, mining, attention, beam") == len(cpu.ISAS)
+    assert result.stdout.count("matches float64: losses, mining, attention, beam, add_norm, products") == len(cpu.ISAS)
     assert "portable (in use)" in result.stdout
     assert os.environ["MNMT_CPU_ISA"] == "portable"
 
@@ -39,7 +45,55 @@ def v100_findings(monkeypatch, targets):
 def test_a_v100_with_a_torch_that_lacks_it(monkeypatch):
     ((state, detail),) = v100_findings(monkeypatch, ["sm_75", "sm_80", "sm_90a", "compute_120"]).values()
     assert state == "FAILED"
-    assert "no code for sm_70; install torch's cu126 build" in detail
+    problem, command = detail.split("; run: ")
+    assert problem.endswith("no code for sm_70")
+    wanted = f"torch=={torch.__version__.split('+')[0]}+cu126 --index-url https://download.pytorch.org/whl/cu126"
+    assert shlex.split(command) == [sys.executable, "-m", "pip", "install", *wanted.split()]
+
+    monkeypatch.setattr(torch, "empty", lambda *_, device: types.SimpleNamespace(device=device))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "V100")
+    with pytest.raises(MnmtError) as refusal:
+        devices.choose_device("cuda")
+    assert str(refusal.value) == f"cannot use V100: {detail}"
+
+
+def stand_in(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("cards", "build"),
+    [
+        ("7.0, 580.65.06", "cu126"),
+        ("10.0, 580.65.06\n7.0, 580.65.06", "cu126"),
+        ("8.0, 535.104.05", "cu126"),
+        ("7.5, 580.65.06", "cu130"),
+        ("12.0, 575.51.03", "cu130"),
+        ("No devices were found", None),
+    ],
+)
+def test_the_installer_and_the_doctor_choose_one_build_of_torch(tmp_path, monkeypatch, cards, build):
+    root = Path(__file__).parents[1]
+    stand_in(tmp_path / "bin" / "nvidia-smi", f"echo '{cards}'")
+    stand_in(tmp_path / ".venv" / "bin" / "pip", 'echo "$@"')
+    shutil.copytree(root / "scripts", tmp_path / "scripts")
+    for name in ("constraints.txt", "setup.py", "pyproject.toml"):
+        shutil.copy(root / name, tmp_path)
+    (tmp_path / "csrc").mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+
+    *first, last = subprocess.check_output([tmp_path / "scripts" / "install"], text=True).splitlines()
+    assert last.endswith("--editable .")
+    pinned = (root / "constraints.txt").read_text().split()[-1]
+    special = f"install --quiet {pinned}+cu126 --index-url https://download.pytorch.org/whl/cu126"
+    assert first == ([special] if build == "cu126" else [])
+    assert subprocess.check_output([tmp_path / "scripts" / "install"]) == b""
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (finding,) = doctor._gpus()
+    assert finding.detail.endswith(f"/whl/{build}") if build else "run:" not in finding.detail
 
 
 def test_a_v100_with_no_compiler_and_no_extension(monkeypatch):
@@ -61,7 +115,7 @@ def test_a_v100_with_no_compiler_and_no_extension(monkeypatch):
 
 @pytest.mark.parametrize(("chip", "runs"), [(70, False), (80, True), (89, True), (90, False), (120, True)])
 def test_which_code_runs_on_which_chip(chip, runs):
-    assert doctor._has_code_for(chip, ["sm_75", "sm_80", "compute_100"]) == runs
+    assert torch_builds.has_code_for(chip, ["sm_75", "sm_80", "compute_100"]) == runs
 
 
 @pytest.mark.parametrize("source", ["", "raise AttributeError('a web toolkit of another age')"])

@@ -61,7 +61,8 @@ def test_check_and_time():
     ("suite", "case"),
     [
         ("logits", "8000-torch.float32"),
-        ("trainer", "Multi30k or noise"),
+        ("trainer", "Multi30k"),
+        ("update", "(transformers and Multi30k) or noise"),
         ("linear", "(4096 and float32) or ten_times"),
         ("mining", "not 400000"),
     ],

@@ -1,4 +1,4 @@
-// Attention over sentences that lie end to end, with no padding. kernels/mnmt_kernels/attention.py is its caller.
+// Attention over sentences that lie end to end, with no padding. kernels/mnmt_kernels/attention/cpu.py is its caller.
 #pragma once
 
 #include <cstdint>
@@ -19,11 +19,13 @@ struct Span {
 };
 
 // Each group's queries attend to that group's keys, of which there is at least one; with `causal`, one for each query.
+// A group may have neither. The spans ascend, and a row that is in none is filler, whose results are 0.
 struct Attention {
   Isa isa;
   int threads;
   Dtype dtype;
   int64_t groups, heads, size;
+  int64_t query_count, key_count;  // rows, filler included
   const Span *queries, *keys;
   const int64_t* key_rows;  // if not null, the keys' spans are of this list of rows
   bool causal;

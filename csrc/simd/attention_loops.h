@@ -51,9 +51,6 @@ class Head {
     int64_t row, column;
   };
 
-  static int64_t whole_steps(int64_t count) { return (count + kStep - 1) / kStep * kStep; }
-  static Vec vec(const float* from) { return load_unaligned<Vec>(from); }
-  static void put(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
   float* panel(int which) const { return scratch_.data + which * scratch_.panel; }
   float* table(int which) const { return panel(6) + which * scratch_.table; }
 
@@ -64,9 +61,7 @@ class Head {
 
   Pair read(const T* from, int64_t column) const { return load_step(from, column, p_.size, T{}); }
 
-  void write(T* to, int64_t column, Pair v) const {
-    column + kStep <= p_.size ? store(to + column, v) : store_rest(to + column, p_.size - column, v);
-  }
+  void write(T* to, int64_t column, Pair v) const { store_step(to, column, p_.size, v); }
 
   auto writer(Matrix to, bool of_keys) const {
     return [=](int64_t i, int64_t column, const float* from) { write(row(to, of_keys, i), column, load(from)); };
@@ -79,17 +74,29 @@ class Head {
   // As floats, [rows, size_].
   const float* stage(Matrix matrix, bool of_keys, int which) const {
     float* to = panel(which);
-    for (int64_t i = 0, rows = of_keys ? keys_.count : queries_.count; i < rows; ++i)
-      for (int64_t c = 0; c < size_; c += kStep) store(to + i * size_ + c, read(row(matrix, of_keys, i), c));
+    const int64_t size = size_;
+    for (int64_t i = 0, rows = of_keys ? keys_.count : queries_.count; i < rows; ++i) {
+      const T* from = row(matrix, of_keys, i);
+      for (int64_t c = 0; c < size; c += kStep) {
+        prefetch_step(from + c, p_.size);  // the next head, which this thread is likely to take
+        store(to + i * size + c, read(from, c));
+      }
+    }
     return to;
   }
 
   // [keys, size_] → [size_, columns_], padded with zeros.
   const float* transposed(const float* from, int which) const {
     float* to = panel(which);
-    for (int64_t c = 1; c <= size_; ++c) store(to + c * columns_ - kStep, Pair{});
-    for (int64_t j = 0; j < keys_.count; ++j)
-      for (int64_t c = 0; c < size_; ++c) to[c * columns_ + j] = from[j * size_ + c];
+    for (int64_t j = 0; j < columns_; j += kLanes)
+      for (int64_t c = 0; c < size_; c += kLanes) {
+        Vec square[kLanes];
+        MNMT_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = j + i < keys_.count ? vec(from + (j + i) * size_ + c) : Vec{};
+        transpose(square);
+        MNMT_UNROLL
+        for (int i = 0; i < kLanes; ++i) put(to + (c + i) * columns_ + j, square[i]);
+      }
     return to;
   }
 

@@ -25,6 +25,7 @@ inline void store(Half* to, Pair v) {
 
 #include "simd/steps.h"
 // The loops come after what they use.
+#include "simd/add_norm_loops.h"
 #include "simd/attention_loops.h"
 #include "simd/best_loops.h"
 #include "simd/loss_loops.h"

@@ -6,13 +6,6 @@ inline Pair load_rest(const T* from, int count) {
   return load_rest(from, count, minus_infinity(T{}));
 }
 
-// The hardware's prefetcher stands still while the sums reread a block, so the loops ask for the next one.
-template <class T>
-inline void prefetch_step(const T* at, int columns_ahead) {
-  for (size_t byte = 0; byte < kStep * sizeof(T); byte += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + columns_ahead * sizeof(T) + byte), 0, 2);
-}
-
 inline double total(Vec v) {
   double sum = 0;
   for (int i = 0; i < kLanes; ++i) sum += v[i];
@@ -61,6 +54,7 @@ Summary summarize(const T* a, const T* b, int count) {
   Lanes lanes_a, lanes_b;
   int i = 0;
   for (; i + kStep <= count; i += kStep) {
+    // The hardware's prefetcher stands still while the sums reread a block, so the loop asks for the next one.
     prefetch_step(a + i, count);
     if constexpr (paired) prefetch_step(b + i, count);
     const Pair va = load(a + i), vb = paired ? load(b + i) : va;

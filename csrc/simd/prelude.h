@@ -14,12 +14,15 @@
 
 #include <array>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "loss_block.h"
 #include "mining/tiles.h"
+#include "model/add_norm.h"
 #include "model/attention.h"
 #include "model/best.h"
+#include "model/matmul.h"
 
 #define MNMT_PRAGMA(text) _Pragma(#text)
 #define MNMT_UNROLL MNMT_PRAGMA(GCC unroll 16)

@@ -2,10 +2,12 @@ import enum
 
 _View = tuple[int, int, int, int]
 _Matrix = tuple[int, int]
+_Factor = tuple[int, int, int]
 _Side = tuple[int, int, int, int]
 
 ROW_ALIGNMENT: int
 NORM_SLACK: float
+ROWS_PER_PART: int
 
 class Isa(enum.Enum):
     avx512_vnni = ...
@@ -34,6 +36,9 @@ class Problem:
     ) -> None: ...
     def forward(self, ignore_index: int | None, loss: int, saved: int) -> None: ...
     def backward(self, saved: int, upstream: int, grad_a: _View, grad_b: _View, /) -> None: ...
+    def fused(
+        self, ignore_index: int | None, upstream: int, loss: int, saved: int, write_a: bool, write_b: bool
+    ) -> None: ...
 
 class Attention:
     def __init__(
@@ -44,6 +49,8 @@ class Attention:
         groups: int,
         heads: int,
         size: int,
+        query_count: int,
+        key_count: int,
         queries: int,
         keys: int,
         key_rows: int,
@@ -51,10 +58,37 @@ class Attention:
         q: _Matrix,
         k: _Matrix,
         v: _Matrix,
-        /,
     ) -> None: ...
     def forward(self, out: _Matrix, /) -> None: ...
     def backward(self, out: _Matrix, q: _Matrix, k: _Matrix, v: _Matrix, /) -> None: ...
+
+class AddNorm:
+    def __init__(
+        self,
+        isa: Isa,
+        threads: int,
+        rows: int,
+        width: int,
+        branch_dtype: Dtype,
+        normed_dtype: Dtype,
+        gain: int,
+        keys: int,
+        site: int,
+        threshold: int,
+    ) -> None: ...
+    def forward(
+        self, branch: int, bias: int, residual: int, shift: int, total: int, normed: int, wide: int
+    ) -> None: ...
+    def backward(
+        self,
+        total: int,
+        grad_total: int,
+        grad_normed: int,
+        grad_wide: int,
+        grad_branch: int,
+        grad_residual: int,
+        parts: int,
+    ) -> None: ...
 
 class Search:
     def __init__(
@@ -78,6 +112,20 @@ def best_of_rows(
     at_apart: int,
     /,
 ) -> None: ...
+def multiply(
+    isa: Isa,
+    threads: int,
+    rows: int,
+    columns: int,
+    depth: int,
+    left: _Factor,
+    right: _Factor,
+    out: _Matrix,
+    bias: int,
+    accumulate: bool,
+    relu: bool,
+) -> None: ...
+def is_amd() -> bool: ...
 def rounding_slack(dim: int, /) -> float: ...
 def shortlist_capacity(k: int, /) -> int: ...
 def has_byte_tiles(isa: Isa, /) -> bool: ...

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from mnmt_kernels import backends, products, reference
 from mnmt_kernels.logits_op import check_targets, make_rows
-from mnmt_kernels.terms import Terms, Work, empty_results, loss_dtype
+from mnmt_kernels.terms import Terms, Variant, Work, Writes, empty_results, loss_dtype
+
+# On a CPU, a chunk of this many rows already dwarfs the weight, and a larger one would only leave the cache.
+_CPU_ROWS = 512
+_CPU_ROWS_PER_WIDTH = 4
 
 
 class Needs(NamedTuple):
@@ -30,6 +34,7 @@ class Problem:
     target: Tensor  # [...]
     terms: Terms
     ignore_index: int | None
+    drop_ignored: bool  # ignored rows reach no product, at the price of one host synchronisation
     detach_b: bool  # no gradient passes through b's logits, not to the weight either
     dtype: torch.dtype  # the precision asked of the products
     budget: int | None  # bytes
@@ -63,74 +68,89 @@ def run(problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: b
 
 class _Pass:
     def __init__(self, problem: Problem, needs: Needs, stats: bool) -> None:
-        self.problem, self.needs, self.stats = problem, needs, stats
+        self.problem = problem
+        self.needs = needs
+        self.stats = stats
         a, b, weight = problem.a, problem.b, problem.weight
         dtype = products.product_dtype(a.device, problem.dtype)
-        self.kernels = backends.choose(problem.backend, a.device, dtype)
-        check_targets(problem.target, len(weight), problem.ignore_index)
-        self.budget = problem.budget or default_budget(weight)
-        self.layer = products.OutputLayer(weight, problem.bias, dtype, self.budget)
+        work = problem.terms.work(stats=stats, has_pair=b is not None)
 
-        reads_b = problem.terms.work(stats=stats, has_pair=b is not None) & Work.PAIRED
-        self.sides = [x.reshape(-1, x.shape[-1]) for x in (a, b if reads_b else None) if x is not None]
         # Sides are numbered 0 and 1. A chunk stacks them, so that each product serves both at once.
+        self.sides = [x.reshape(-1, x.shape[-1]) for x in (a, b if work & Work.PAIRED else None) if x is not None]
         flowing = [0, 1] if problem.terms.paired and not problem.detach_b else [0]
         self.to_hidden = [side for side in flowing if needs[side]]
         self.to_logits = flowing if needs.weight or needs.bias else self.to_hidden
+        self.writes = Writes(a=0 in self.to_logits, b=1 in self.to_logits) if self.to_logits else None
+
+        self.kernels = backends.choose_checked(
+            problem.backend, a.device, dtype, Variant(len(weight), work, self.writes)
+        )
+        check_targets(problem.target, len(weight), problem.ignore_index)
+        self.budget = problem.budget or default_budget(weight)
+        self.layer = products.OutputLayer(weight, problem.bias, dtype, self.budget)
         self.gradients = empty_gradients((a, b, weight, problem.bias), needs, dtype)
 
     def run(self, upstream: Tensor | None) -> Result:
-        target, ignore_index = self.problem.target.reshape(-1), self.problem.ignore_index
-        if ignore_index is None:
-            kept = torch.arange(len(target), device=target.device)
-        else:
-            kept = (target != ignore_index).nonzero().squeeze(1)  # the one host synchronisation
+        problem = self.problem
+        target = problem.target.reshape(-1)
+        kept = None  # the rows to compute, unless that is all of them
+        if problem.ignore_index is not None and problem.drop_ignored:
+            kept = (target != problem.ignore_index).nonzero().squeeze(1)  # the one host synchronisation
+        count = len(target if kept is None else kept)
+
         losses, saved = (x.zero_() for x in empty_results(len(target), self.gradients[0]))
-        size = self._chunk_rows(len(kept))
-        vocab = len(self.problem.weight)
+        size = self._chunk_rows(count)
+        vocab = len(problem.weight)
         buffer = self.sides[0].new_empty((len(self.sides) * size, products.padded(vocab)), dtype=self.layer.dtype)
         for fresh in (buffer, *self.gradients):
             self.kernels.prepare_output(fresh)
-        for gradient in self.gradients[: 2 if len(kept) else 4]:  # the first chunk overwrites the other two
+        for gradient in self.gradients[: 2 if count else 4]:  # the first chunk overwrites the other two
             gradient.zero_()
 
-        weights = losses.new_ones(len(kept)) if upstream is None else upstream[kept]
-        scale = self._scale(weights) if len(kept) and self.to_logits else None
+        weights = self._row_weights(target, upstream)
+        scale = self._scale(weights) if count and self.to_logits else None
         if scale is not None:
             weights = weights * scale
-        for start in range(0, len(kept), size):
-            index, chunk_weights = kept[start : start + size], weights[start : start + size]
-            logits = buffer[: len(self.sides) * len(index), :vocab]
-            losses[index], saved[index] = self._chunk(index, target[index], chunk_weights, logits, first=start == 0)
+        for start in range(0, count, size):
+            stop = min(start + size, count)
+            index = slice(start, stop) if kept is None else kept[start:stop]
+            logits = buffer[: len(self.sides) * (stop - start), :vocab]
+            losses[index], saved[index] = self._chunk(index, target[index], weights[index], logits, first=start == 0)
         if scale is not None:
             for gradient in self.gradients:
                 gradient.div_(scale)
         return Result(losses, saved, self.gradients)
 
+    def _row_weights(self, target: Tensor, upstream: Tensor | None) -> Tensor:
+        """Contiguous. Whatever comes from upstream for an ignored row must not decide the scale."""
+        if upstream is None:
+            return self.gradients[0].new_ones(len(target))
+        if self.problem.ignore_index is None:
+            return upstream.contiguous()
+        return upstream.masked_fill(target == self.problem.ignore_index, 0)
+
     def _chunk(
-        self, index: Tensor, target: Tensor, weights: Tensor, logits: Tensor, first: bool
+        self, index: Tensor | slice, target: Tensor, weights: Tensor, logits: Tensor, first: bool
     ) -> tuple[Tensor, Tensor]:
-        count, terms = len(index), self.problem.terms
+        count = len(target)
 
         def of(stacked: Tensor, sides: list[int]) -> Tensor:
             return stacked[sides[0] * count : (sides[-1] + 1) * count]
 
-        hidden = torch.cat([side.index_select(0, index).to(self.layer.dtype) for side in self.sides])
+        hidden = torch.cat([side[index].to(self.layer.dtype) for side in self.sides])
         self.layer.forward(hidden, logits)
-        a, b = of(logits, [0]), of(logits, [1]) if len(self.sides) == 2 else None
+        paired = of(logits, [1]) if len(self.sides) == 2 else None
+        rows = make_rows(of(logits, [0]), paired, target, self.problem.terms, self.stats)
         losses, saved = empty_results(count, logits)
-        self.kernels.forward(make_rows(a, b, target, terms, self.stats), None, losses, saved)
-        if not self.to_logits:
+        if self.writes is None:
+            self.kernels.forward(rows, self.problem.ignore_index, losses, saved)
             return losses, saved
 
-        rows = make_rows(a, b, target, terms)
-        self.kernels.backward(
-            rows, saved, weights, rows.a if 0 in self.to_logits else None, rows.b if 1 in self.to_logits else None
-        )
+        self.kernels.fused(rows, self.problem.ignore_index, weights, losses, saved, self.writes)
         if self.to_hidden:
             stacked = self.layer.hidden_gradient(of(logits, self.to_hidden), losses.dtype)
             for side, gradient in zip(self.to_hidden, stacked.split(count), strict=True):
-                self.gradients[side].view(self.sides[side].shape).index_copy_(0, index, gradient)
+                self.gradients[side].view(self.sides[side].shape)[index] = gradient
         if self.needs.weight:
             self.layer.add_weight_gradient(
                 self.gradients[2], of(logits, self.to_logits), of(hidden, self.to_logits), first
@@ -164,6 +184,8 @@ class _Pass:
                 f"memory_budget={self.budget} bytes is too small: one row over {vocab} classes takes {per_row}"
                 f", and a chunk should hold hundreds. The budget is in bytes: 2**27 is 128 MiB."
             )
+        if self.problem.weight.is_cpu:
+            most = min(most, max(_CPU_ROWS, _CPU_ROWS_PER_WIDTH * width) // len(self.sides))
         most = products.aligned(most)
         chunks = max(1, math.ceil(total / most))
         return max(1, min(most, total, products.padded(math.ceil(total / chunks))))

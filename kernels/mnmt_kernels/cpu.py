@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mnmt_kernels import _native
-from mnmt_kernels.terms import Rows
+from mnmt_kernels.terms import Rows, Writes
 
 DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -32,12 +32,28 @@ def machine() -> tuple[_native.Isa, int]:
     return ISAS[isa_name()], torch.get_num_threads()
 
 
+def address(tensor: Tensor | None) -> int:
+    """As the native module takes a tensor: 0 stands for none."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
     _problem(rows).forward(ignore_index, loss.data_ptr(), saved.data_ptr())
 
 
 def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None) -> None:
     _problem(rows).backward(saved.data_ptr(), upstream.data_ptr(), _view(grad_a), _view(grad_b))
+
+
+def fused(rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes) -> None:
+    _problem(rows).fused(
+        ignore_index=ignore_index,
+        upstream=upstream.data_ptr(),
+        loss=loss.data_ptr(),
+        saved=saved.data_ptr(),
+        write_a=writes.a,
+        write_b=writes.b,
+    )
 
 
 def prepare_output(fresh: Tensor) -> None:

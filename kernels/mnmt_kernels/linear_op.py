@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mnmt_kernels import chunks
 from mnmt_kernels.chunks import Needs, Problem
-from mnmt_kernels.logits_op import refuse_second_derivative
+from mnmt_kernels.dispatch import refuse_second_derivative
 from mnmt_kernels.terms import Terms, empty_results
 
 _Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -21,11 +21,14 @@ _Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 @torch.library.custom_op("mnmt::linear_loss", mutates_args=())
 def linear_loss(
     a: Tensor, b: Tensor | None, weight: Tensor, bias: Tensor | None, target: Tensor,
-    terms: list[float], ignore_index: int | None, detach_b: bool, dtype: torch.dtype, budget: int | None, backend: str,
+    terms: list[float], ignore_index: int | None, drop_ignored: bool, detach_b: bool,
+    dtype: torch.dtype, budget: int | None, backend: str,
     needs: list[bool], summed: bool, stats: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The loss (a scalar if `summed`, else [rows]), the `Saved` columns, and the sum's gradients that `needs` names."""
-    problem = Problem(a, b, weight, bias, target, Terms(*terms), ignore_index, detach_b, dtype, budget, backend)
+    problem = Problem(
+        a, b, weight, bias, target, Terms(*terms), ignore_index, drop_ignored, detach_b, dtype, budget, backend
+    )
     result = chunks.run(problem, Needs(*needs), stats=stats)
     grad_a, grad_b, grad_weight, grad_bias = result.gradients
     return result.losses.sum() if summed else result.losses, result.saved, grad_a, grad_b, grad_weight, grad_bias
@@ -33,7 +36,7 @@ def linear_loss(
 
 @linear_loss.register_fake
 def _(a: Tensor, b: Any, weight: Tensor, bias: Any, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    _, _, _, dtype, _, _, needs, summed, _ = settings
+    *_, dtype, _, _, needs, summed, _ = settings
     gradients = chunks.empty_gradients((a, b, weight, bias), Needs(*needs), dtype)
     losses, saved = empty_results(target.numel(), gradients[0])
     return losses.new_empty(()) if summed else losses, saved, *gradients
@@ -42,11 +45,14 @@ def _(a: Tensor, b: Any, weight: Tensor, bias: Any, target: Tensor, *settings: A
 @torch.library.custom_op("mnmt::linear_loss_backward", mutates_args=())
 def linear_loss_backward(
     a: Tensor, b: Tensor | None, weight: Tensor, bias: Tensor | None, target: Tensor,
-    terms: list[float], ignore_index: int | None, detach_b: bool, dtype: torch.dtype, budget: int | None, backend: str,
+    terms: list[float], ignore_index: int | None, drop_ignored: bool, detach_b: bool,
+    dtype: torch.dtype, budget: int | None, backend: str,
     needs: list[bool], upstream: Tensor,
 ) -> _Gradients:  # fmt: skip
     """The gradients that `needs` names, for an `upstream` gradient that is a scalar or [rows]."""
-    problem = Problem(a, b, weight, bias, target, Terms(*terms), ignore_index, detach_b, dtype, budget, backend)
+    problem = Problem(
+        a, b, weight, bias, target, Terms(*terms), ignore_index, drop_ignored, detach_b, dtype, budget, backend
+    )
     grad_a, grad_b, grad_weight, grad_bias = chunks.run(
         problem, Needs(*needs), upstream.expand(target.numel())
     ).gradients
@@ -55,7 +61,7 @@ def linear_loss_backward(
 
 @linear_loss_backward.register_fake
 def _(a: Tensor, b: Any, weight: Tensor, bias: Any, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    _, _, _, dtype, _, _, needs, _ = settings
+    *_, dtype, _, _, needs, _ = settings
     return chunks.empty_gradients((a, b, weight, bias), Needs(*needs), dtype)
 
 
@@ -71,7 +77,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
-        return (None,) * 14
+        return (None,) * 15
     needs = [bool(need) for need in ctx.needs_input_grad[:4]]
     early, ctx.early = ctx.early, None
     usable = early is not None and all(had or not need for had, need in zip(ctx.computed, needs, strict=True))
@@ -82,7 +88,7 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
         del early
         gradients = linear_loss_backward(*ctx.saved_tensors, *ctx.settings, needs, upstream)
     # Autograd rounds each gradient to its input's dtype, now that the caller's loss scale is in it.
-    return *(gradient if need else None for gradient, need in zip(gradients, needs, strict=True)), *(None,) * 10
+    return *(gradient if need else None for gradient, need in zip(gradients, needs, strict=True)), *(None,) * 11
 
 
 linear_loss.register_autograd(_backward, setup_context=_setup_context)

@@ -5,7 +5,7 @@ gradient, so a float16 gradient is rounded once, after any loss scale.
 """
 
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +13,8 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
 from mnmt_kernels import backends, layout
-from mnmt_kernels.terms import Rows, Terms, Work, empty_results
-
-
-def row_losses(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """`loss_rows`. Where nothing traces or intercepts operators, it skips the dispatcher, which costs a small call
-    as much as its kernels do."""
-    return _Direct.apply(*arguments) if _is_plain_eager(*arguments[:3]) else loss_rows(*arguments)
-
-
-def _is_plain_eager(*tensors: Tensor | None) -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or any(x is not None and (type(x) is not Tensor or x.is_meta or x.is_neg()) for x in tensors)
-    )
+from mnmt_kernels.dispatch import Operator
+from mnmt_kernels.terms import Rows, Terms, Variant, Work, empty_results
 
 
 def _loss_rows(
@@ -43,19 +28,17 @@ def _loss_rows(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The loss [rows] and the `Saved` columns [rows, WIDTH] of logits [..., V] with an int64 target [...]."""
-    kernels = backends.choose(backend, a.device, a.dtype)
+    weights = Terms(*terms)
+    variant = Variant(a.shape[-1], weights.work(stats=stats, has_pair=b is not None))
+    kernels = backends.choose_checked(backend, a.device, a.dtype, variant)
     check_targets(target, a.shape[-1], ignore_index)
     loss, saved = empty_results(target.numel(), a)
     if target.numel():
-        kernels.forward(make_rows(a, b, target, Terms(*terms), stats), ignore_index, loss, saved)
+        kernels.forward(make_rows(a, b, target, weights, stats), ignore_index, loss, saved)
     return loss, saved
 
 
-loss_rows = torch.library.custom_op("mnmt::loss_rows", _loss_rows, mutates_args=())
-
-
-@loss_rows.register_fake
-def _(a: Tensor, b: Tensor | None, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_losses(a: Tensor, b: Tensor | None, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return empty_results(target.numel(), a)
 
 
@@ -73,7 +56,7 @@ def _loss_rows_backward(
     """Contiguous gradients for a and b. One that is not needed comes back empty."""
     grad_a, grad_b = _empty_gradients(a, b, target, saved, upstream, terms, need_a, need_b)
     if target.numel():
-        kernels = backends.choose(backend, a.device, a.dtype)
+        kernels = backends.choose_checked(backend, a.device, a.dtype)
         for fresh in (grad_a, grad_b):
             kernels.prepare_output(fresh)
         kernels.backward(
@@ -86,10 +69,6 @@ def _loss_rows_backward(
     return grad_a, grad_b
 
 
-loss_rows_backward = torch.library.custom_op("mnmt::loss_rows_backward", _loss_rows_backward, mutates_args=())
-
-
-@loss_rows_backward.register_fake
 def _empty_gradients(
     a: Tensor, b: Any, target: Any, saved: Any, upstream: Any, terms: Any, need_a: bool, need_b: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
@@ -120,12 +99,6 @@ def check_targets(target: Tensor, vocab: int, ignore_index: int | None) -> None:
         )
 
 
-def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "mnmt's fused losses have no second derivative; write this loss with torch.log_softmax to get one"
-    )
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     a, b, target, terms, _, _, inplace, ctx.backend = inputs
     ctx.terms = Terms(*terms)
@@ -141,8 +114,7 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
     a, b, target, saved = ctx.saved_tensors
     need_a, wants_b = ctx.needs_input_grad[0], b is not None and ctx.needs_input_grad[1]
     need_b = wants_b and ctx.terms.paired
-    direct = not torch.is_grad_enabled() and _is_plain_eager(a, b, upstream) and not is_legacy_batchedtensor(upstream)
-    fresh = _loss_rows_backward if direct else loss_rows_backward
+    fresh = row_gradients.registered if is_legacy_batchedtensor(upstream) else row_gradients
     grads = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b) or fresh(
         a, b, target, saved, upstream, list(ctx.terms), need_a, need_b, ctx.backend
     )
@@ -164,7 +136,7 @@ def _overwrite(
     rows = make_rows(a, b, target, ctx.terms)
     if not layout.can_overwrite(rows.a, None if b is None else layout.as_rows(b), need_a, need_b):
         return None
-    kernels = backends.choose(ctx.backend, a.device, a.dtype)
+    kernels = backends.choose_checked(ctx.backend, a.device, a.dtype)
     kernels.backward(rows, saved, upstream.contiguous(), rows.a if need_a else None, rows.b if need_b else None)
     torch.autograd.graph.increment_version(
         [x for x, written in ((a, need_a), (b, need_b)) if written and x is not None]
@@ -172,14 +144,7 @@ def _overwrite(
     return rows.a.detach().view(a.shape), None if rows.b is None else rows.b.detach().view(a.shape)
 
 
-class _Direct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _setup_context(ctx, inputs, output := _loss_rows(*inputs))
-        return output
-
-    backward = staticmethod(_backward)
-
-
-loss_rows.register_autograd(_backward, setup_context=_setup_context)
-loss_rows_backward.register_autograd(refuse_second_derivative)
+row_losses = Operator(
+    "mnmt::loss_rows", _loss_rows, fake=_empty_losses, setup_context=_setup_context, backward=_backward
+)
+row_gradients = Operator("mnmt::loss_rows_backward", _loss_rows_backward, fake=_empty_gradients)

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+from mnmt_kernels.matmul import op as matmul
+
 _ALIGN = 8  # tensor cores want every size and leading dimension to be a multiple of this
 _MAX_TILE = 4096
 
@@ -58,10 +60,8 @@ class OutputLayer:
 
     def forward(self, hidden: Tensor, logits: Tensor) -> None:
         for tile in self._tiles:
-            if self.bias is None:
-                torch.mm(hidden, self._weight(tile).T, out=logits[:, tile])
-            else:
-                torch.addmm(self.bias[tile], hidden, self._weight(tile).T, out=logits[:, tile])
+            bias = None if self.bias is None else self.bias[tile]
+            multiply(hidden, self._weight(tile).T, logits[:, tile], bias)
 
     def hidden_gradient(self, grad_logits: Tensor, dtype: torch.dtype) -> Tensor:
         total = grad_logits.new_empty((len(grad_logits), self.weight.shape[1]), dtype=dtype)
@@ -83,8 +83,20 @@ class OutputLayer:
         return rows if self._wide is None else self._wide[: len(rows)].copy_(rows)
 
 
+def multiply(left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+    """Writes `left @ right + bias` to `out`, by the fastest means."""
+    if matmul.is_faster(left, right):
+        matmul.kernel().multiply_into(out, left, right, bias=bias)
+    elif bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(bias, left, right, out=out)
+
+
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    if total.dtype == left.dtype:
+    if matmul.is_faster(left, right):
+        matmul.kernel().multiply_into(total, left, right, add=not first)
+    elif total.dtype == left.dtype:
         total.addmm_(left, right, beta=int(not first))
     elif total.is_cuda:
         torch.addmm(total, left, right, total.dtype, beta=int(not first), out=total)

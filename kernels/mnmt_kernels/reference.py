@@ -10,7 +10,7 @@ With rows a and b, p = softmax(a), q = softmax(b), and s the smoothed target:
 import torch
 from torch import Tensor
 
-from mnmt_kernels.terms import Rows, Saved, Work, loss_dtype
+from mnmt_kernels.terms import Rows, Saved, Work, Writes, loss_dtype
 
 #: The most row-sized float tensors that the code below holds at once, for each row.
 TEMPORARIES = 10
@@ -78,6 +78,11 @@ def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None,
         write(grad_a, log_p, log_q, column[Saved.KL_AB], w0, k0, k1)
     if grad_b is not None:
         write(grad_b, log_q, log_p, column[Saved.KL_BA], w1, k1, k0)
+
+
+def fused(rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes) -> None:
+    forward(rows, ignore_index, loss, saved)
+    backward(rows, saved, upstream, rows.a if writes.a else None, rows.b if writes.b else None)
 
 
 def _widen(logits: Tensor) -> Tensor:

@@ -36,6 +36,20 @@ class Terms(NamedTuple):
     k1: float
     smoothing: float
 
+    @classmethod
+    def needing(cls, work: int) -> "Terms":
+        """A loss that needs no sums but these, for checking or timing the kernels that compute them."""
+        smoothed = work & (Work.SMOOTH_A | Work.SMOOTH_B)
+        has_ce_a = work & Work.SMOOTH_A or not smoothed
+        has_ce_b = work & Work.PAIRED and (work & Work.SMOOTH_B or not smoothed)
+        return cls(
+            w0=0.9 if has_ce_a else 0.0,
+            w1=0.6 if has_ce_b else 0.0,
+            k0=0.7 if work & Work.KL_AB else 0.0,
+            k1=1.3 if work & Work.KL_BA else 0.0,
+            smoothing=0.1 if smoothed else 0.0,
+        )
+
     @property
     def paired(self) -> bool:
         """Whether the loss depends on the second row."""
@@ -62,6 +76,21 @@ class Rows(NamedTuple):
     target: Tensor  # [outer·inner], int64, contiguous
     terms: Terms
     work: int
+
+
+class Writes(NamedTuple):
+    """Which logits a fused call replaces by their gradients."""
+
+    a: bool
+    b: bool
+
+
+class Variant(NamedTuple):
+    """What tells one call's kernels from another's, beside the dtype."""
+
+    vocab: int
+    work: int
+    writes: Writes | None = None  # None: a forward, and a backward of its own
 
 
 def loss_dtype(logits_dtype: torch.dtype) -> torch.dtype:

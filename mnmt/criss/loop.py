@@ -4,23 +4,23 @@ import contextlib
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from mnmt import storage, world
 from mnmt.criss import pairs, report, text
-from mnmt.criss.record import Record
+from mnmt.criss.record import FILE_NAME, Record, RoundSettings, Scoring
 from mnmt.data.corpus import Corpus, find_bitexts
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError, import_extra
 from mnmt.mining._encoders import Encoder, load_encoder
 from mnmt.model.folder import Model, weights_digest
-from mnmt.settings import differences
+from mnmt.settings import changes, validate
 from mnmt.terminal import console
 from mnmt.training import run, run_folder
-from mnmt.training.optimizer import check_apex
-from mnmt.training.recipe import Criss, Recipe
+from mnmt.training.adam import check_apex
+from mnmt.training.recipe import Criss, EveryRound, Recipe
 
-_SEARCH = {"encoder", "pooling", "whiten", "k", "approximate"}  # with the model, what the candidates depend on
+_AFTER_SEARCH = {"pairs", "threshold", "max_pairs", "training"}  # a pair's candidates do not depend on these
 _COPY = ".copy"  # marks a `start` that is no stage's own folder
 
 
@@ -115,7 +115,7 @@ class _Loop:
 
     def train(self, number: int) -> None:
         record = self.read(number)
-        record.settings["training"] = self._settings(number)["training"]
+        record.settings["training"] = self.criss.training.model_dump(mode="json")
         self.world.lead(lambda: record.save(self.folder(number)))
         self.world.lead(
             lambda: console.print(f"round {number}: training on {'the seed and ' * bool(self.data.train)}its pairs")
@@ -125,10 +125,10 @@ class _Loop:
     def score(self, number: int) -> None:
         """All of a report's rows are scored alike."""
         record = Record.load(self.folder(number))
-        scoring = self.criss.model_dump(include={"pooling", "whiten"}) | self.recipe.decoding.model_dump()
-        if record.scores is None or record.scoring != scoring:
+        scoring = Scoring(pooling=self.criss.pooling, whiten=self.criss.whiten, **self.recipe.decoding.model_dump())
+        if record.scores is None or changes(record.scoring, scoring, self.folder(number) / FILE_NAME):
             record.scores = report.score(self.model(number), self.recipe, self.criss, self.world.device)
-            record.scoring = scoring
+            record.scoring = scoring.model_dump()
             record.save(self.folder(number))
             self._report(number)
 
@@ -164,35 +164,39 @@ class _Loop:
             if self.folder(number + 1).exists():
                 raise MnmtError(f"{self.folder(number + 1)} was made from a round that is gone; remove it too")
             return
-        changes = differences(record.settings, self._settings(number), "criss")
-        if changes and not self.allow_changes:
+        origin = self.folder(number) / FILE_NAME
+        stored = validate(RoundSettings, record.settings, origin)
+        changed = changes(stored, self._settings(number), origin, path="criss", free={"training": run_folder.HARMLESS})
+        if changed and not self.allow_changes:
             raise MnmtError(
-                f"round {number} in {self.out} has other settings. Changed: {'; '.join(changes)}. Choose another "
+                f"round {number} in {self.out} has other settings. Changed: {'; '.join(changed)}. Choose another "
                 "output folder, or pass --allow-changes to keep what is done and go on with the new settings."
             )
-        if unused := [x for x in changes if record.scores is not None or not x.startswith("criss.training.")]:
+        if unused := [x for x in changed if record.scores is not None or not x.startswith("criss.training.")]:
             console.print(f"warning: round {number} stays as it is, despite {'; '.join(unused)}. Remove it to redo it.")
         if record.scores is None and (run_path := self.model(number).parent).exists():
-            old, new = record.settings["training"], self.criss.training
-            if (old["start_from"], old["denoising"] > 0) != (new.start_from, new.denoising > 0):
+            old, new = stored.training, self.criss.training
+            if (old.start_from, old.denoising > 0) != (new.start_from, new.denoising > 0):
                 raise MnmtError(f"round {number} has begun with another start_from or denoising; remove {run_path}")
 
-    def _settings(self, number: int) -> dict[str, Any]:
-        settings = self.criss.model_dump(mode="json", include={"pairs", *_SEARCH})
-        settings["encoder"] = self.criss.encoder if number == 1 else None
-        settings["training"] = self.criss.training.model_dump(mode="json", exclude=run_folder.HARMLESS)
-        return settings | dataclasses.asdict(pairs.Cut.of(self.criss, number))
+    def _settings(self, number: int) -> RoundSettings:
+        values = self.criss.model_dump(include=set(EveryRound.model_fields))
+        values["encoder"] = self.criss.encoder if number == 1 else None
+        return RoundSettings(**values, **dataclasses.asdict(pairs.Cut.of(self.criss, number)))
 
     def _start_mining(self, number: int) -> None:
-        folder, model = self.folder(number), self.model(number - 1)
-        new, old = Record(settings=self._settings(number), weights=weights_digest(model)), Record.load(folder)
-        if old.weights != new.weights or any(old.settings[key] != new.settings[key] for key in _SEARCH):
+        folder = self.folder(number)
+        model = self.model(number - 1)
+        settings = self._settings(number)
+        old = Record.load(folder)
+        new = Record(settings=settings.model_dump(mode="json"), weights=weights_digest(model))
+        if old.weights != new.weights or changes(old.settings, settings, folder / FILE_NAME, free=_AFTER_SEARCH):
             storage.remove(folder)  # it holds only embeddings and candidates, of another model or other settings
         new.save(folder)
-        console.print(f"round {number}: mining with {new.settings['encoder'] or model}")
+        console.print(f"round {number}: mining with {settings.encoder or model}")
 
     def _encoder(self, number: int) -> Encoder:
-        name = self._settings(number)["encoder"] or str(self.model(number - 1))
+        name = self._settings(number).encoder or str(self.model(number - 1))
         return load_encoder(name, self.world.device, self.criss.training.precision, self.criss.pooling, None)
 
     def _select(self, number: int) -> None:

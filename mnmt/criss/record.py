@@ -6,9 +6,25 @@ from typing import Any
 import pydantic
 
 from mnmt import storage
+from mnmt.model.folder import DecodingSettings
 from mnmt.settings import Settings, validate
+from mnmt.training.recipe import EveryRound
 
 FILE_NAME = "round.json"
+
+
+class RoundSettings(EveryRound):
+    """With this round's own threshold and cap."""
+
+    threshold: float
+    max_pairs: int | None
+
+
+class Scoring(DecodingSettings):
+    """What a round's scores depend on, beside its model."""
+
+    pooling: str = "mean"
+    whiten: bool = False
 
 
 class Histogram(Settings):
@@ -39,11 +55,11 @@ class Scored(Settings):
 class Record(pydantic.BaseModel):
     """None stands for a step that has not finished. Round 0 mines nothing, and scores the model that starts."""
 
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {}  # RoundSettings, in any round but 0
     weights: str = ""  # the SHA-256 of the model that it began with
     mined: dict[str, Mined] | None = None
     scores: dict[str, Scored] | None = None  # by split
-    scoring: dict[str, Any] = {}  # the settings that the scores were taken with
+    scoring: dict[str, Any] = {}  # the Scoring that the scores were taken with
 
     @classmethod
     def load(cls, folder: Path) -> "Record":

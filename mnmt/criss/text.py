@@ -12,7 +12,7 @@ from mnmt.data.corpus import Bitext, Corpus, DataSettings, Monolingual, Text, fi
 from mnmt.data.text import changed_texts, digest, write_lines
 from mnmt.data.vocabulary import tidy
 from mnmt.errors import MnmtError
-from mnmt.settings import differences
+from mnmt.settings import changes
 from mnmt.terminal import console
 
 FOLDER, MANIFEST = "text", "text.json"
@@ -32,17 +32,17 @@ def sentences_file(out: Path, language: str) -> Path:
 
 def cleaned(settings: DataSettings, out: Path) -> DataSettings:
     """The same data, as `write_text` leaves it in `out`."""
-    changes: dict[str, Any] = {"folder": out}
+    moved: dict[str, Any] = {"folder": out}
     for split in _SPLITS:
-        changes[split] = [
+        moved[split] = [
             Corpus(pairs=corpus.all_pairs, tsv=f"{FOLDER}/{split}{i}.{{pair}}.tsv", both_ways=corpus.both_ways)
             for i, corpus in enumerate(getattr(settings, split), 1)
         ]
-    changes["monolingual"] = [
+    moved["monolingual"] = [
         Monolingual(languages=[language], files=f"{FOLDER}/{language}.txt", join=texts[0].join)
         for language, texts in _by_language(settings).items()
     ]
-    return settings.model_copy(update=changes)
+    return settings.model_copy(update=moved)
 
 
 def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
@@ -63,11 +63,13 @@ def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
     names = settings.model_dump(mode="json", include={*_SPLITS, "monolingual"})
     if folder.exists():
         stored = storage.read_json(folder / MANIFEST, "text")
-        changes = differences(stored["settings"], names, "data") or changed_texts(paths, stored["sha256"])
-        if not changes:
+        corpora = DataSettings.model_validate(names)
+        changed = changes(stored["settings"], corpora, folder / MANIFEST, path="data")
+        changed = changed or changed_texts(paths, stored["sha256"])
+        if not changed:
             return
         if in_use:
-            raise MnmtError(f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder.")
+            raise MnmtError(f"{out} holds another run. Changed: {'; '.join(changed)}. Choose another output folder.")
 
     require_files(paths)
     for stale in (out / "data", folder):

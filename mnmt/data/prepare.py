@@ -15,10 +15,11 @@ from mnmt.data.prepared import MANIFEST, Manifest, PreparedData, Shard, TextShar
 from mnmt.data.text import changed_texts, digest
 from mnmt.data.vocabulary import EOS, Vocabulary
 from mnmt.errors import MnmtError
-from mnmt.settings import differences, validate
+from mnmt.settings import changes
 from mnmt.terminal import console, progress_bar
 
 _BLOCK = 40_000  # sentences
+_FREE = {"folder", "test"}  # the text may move, and the test sets change, without effect on prepared data
 
 
 def held_out(count: int) -> int:
@@ -59,9 +60,8 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
         for i, text in enumerate(texts, len(shards)):
             lines = bar.track(iter(text), sizes[text], description=f"encoding {text.language}")
             text_shards.append(writer.text(i, text, lines))
-        manifest = Manifest(
-            settings=_decisive(settings), token_type=writer.token_type, shards=shards, monolingual=text_shards
-        )
+        decisive = settings.model_dump(mode="json", exclude=_FREE)
+        manifest = Manifest(settings=decisive, token_type=writer.token_type, shards=shards, monolingual=text_shards)
         storage.write_json(partial / MANIFEST, "data", manifest.model_dump())
 
 
@@ -171,22 +171,15 @@ class _Writer:
         console.print(f"{what}: {summary}")
 
 
-def _decisive(settings: DataSettings) -> dict[str, Any]:
-    """The settings that shape prepared data. The text may move, and the test sets change, without effect on it."""
-    return settings.model_dump(mode="json", exclude={"folder", "test"})
-
-
 def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Vocabulary | None) -> None:
     manifest = data.manifest
-    stored = validate(DataSettings, manifest.settings, data.folder / MANIFEST)  # a key that it lacks has its default
     digests = [*(each for shard in manifest.shards for each in shard.sha256), *(s.sha256 for s in manifest.monolingual)]
-    changes = differences(_decisive(stored), _decisive(settings), "data") or changed_texts(
-        training_files(settings), digests
-    )
+    changed = changes(manifest.settings, settings, data.folder / MANIFEST, path="data", free=_FREE)
+    changed = changed or changed_texts(training_files(settings), digests)
     if vocabulary is not None and vocabulary.pieces != data.vocabulary.pieces:
-        changes.append("the vocabulary of initial_model")
-    if changes:
+        changed.append("the vocabulary of initial_model")
+    if changed:
         raise MnmtError(
             f"{data.folder.parent} holds another run, with other data or another vocabulary. Changed: "
-            f"{'; '.join(dict.fromkeys(changes))}. Choose another output folder."
+            f"{'; '.join(dict.fromkeys(changed))}. Choose another output folder."
         )

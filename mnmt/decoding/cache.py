@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mnmt.model import attention
 from mnmt.model.packing import Packed
-from mnmt_kernels import attention as native
+from mnmt_kernels.attention import cpu as native
 
 
 class Cache(Protocol):
@@ -30,8 +30,9 @@ class _Padded:
     """For torch's attention, which takes whole tensors, so choosing beams copies their past."""
 
     def __init__(self, sources: list[Tensor], packed: Packed, heads: int) -> None:
-        self.heads, self.mask = heads, packed.mask
-        self.sources = [attention.split_heads(packed.pad(kv), 2, heads).contiguous() for kv in sources]
+        assert packed.padding is not None
+        self.heads, self.mask = heads, packed.padding.mask
+        self.sources = [attention.split_heads(packed.padding.pad(kv), 2, heads).contiguous() for kv in sources]
         # [steps, 2, B·K, heads, d]. Steps come first so that choosing beams and making room take one copy.
         self.pasts = [kv.new_empty((1, *kv[:, :, :, 0].shape)) for kv in self.sources]
 
@@ -60,18 +61,18 @@ class _Indexed:
     """For the native kernel. Keys and values stay where they were written, and each beam lists its rows."""
 
     def __init__(self, sources: list[Tensor], packed: Packed, heads: int) -> None:
-        self.heads, self.sources, self.spans = heads, sources, packed.spans
+        self.heads, self.sources, self.spans = heads, sources, packed.sentences.spans
         self.pasts = [kv.new_empty((0, kv.shape[1])) for kv in sources]
-        self.used, self.rows = 0, packed.spans.new_empty((len(packed.spans), 0))
+        self.used, self.rows = 0, self.spans.new_empty((len(self.spans), 0))
         self._begin_step()
 
     def attend_to_past(self, layer: int, qkv: Tensor) -> Tensor:
         past, width = self.pasts[layer], qkv.shape[1] // 3
         past[self.used - len(qkv) : self.used] = qkv[:, width:]
-        return native.attend(qkv[:, :width], past, self.heads, self.own)
+        return native.attend_to_cache(qkv[:, :width], past, self.heads, self.own)
 
     def attend_to_source(self, layer: int, q: Tensor) -> Tensor:
-        return native.attend(q, self.sources[layer], self.heads, self.cross)
+        return native.attend_to_cache(q, self.sources[layer], self.heads, self.cross)
 
     def keep(self, beams: Tensor, sentences: Tensor | None) -> None:
         self.rows, self.spans = self.rows[beams], self.spans if sentences is None else self.spans[sentences]

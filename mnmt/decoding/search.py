@@ -11,7 +11,7 @@ from torch import Tensor
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding.cache import make_cache
 from mnmt.model.packing import Packed
-from mnmt.model.transformer import DecoderLayer, Transformer
+from mnmt.model.transformer import Branch, DecoderLayer, Transformer
 from mnmt_kernels.best import best_of_rows
 
 
@@ -19,17 +19,21 @@ class Decoder:
     """The network's state while it extends K beams of each of B sentences, a token at a time."""
 
     def __init__(self, network: Transformer, source: Packed) -> None:
-        self.network, self.layers, self.position = network, cast(Sequence[DecoderLayer], network.decoder), 0
+        self.network = network
+        self.position = 0
+        layers = cast(Sequence[DecoderLayer], network.decoder)
         memory = network.encode(source)
-        self.cache = make_cache([layer.cross.kv(memory) for layer in self.layers], source, network.settings.heads)
+        self.cache = make_cache([layer.cross.kv(memory) for layer in layers], source, network.settings.heads)
+        self.branches: list[Branch] = []
+        for i, layer in enumerate(layers):
+            to_past = partial(self.cache.attend_to_past, i)
+            self.branches += layer.cached_branches(to_past, partial(self.cache.attend_to_source, i))
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[B·K] → [B·K, V]. Call `cache.keep` before the next."""
-        x = self.network.decoder_input(self.network.embedding(tokens), self.position)
-        for i, layer in enumerate(self.layers):
-            x = layer.step(x, partial(self.cache.attend_to_past, i), partial(self.cache.attend_to_source, i))
+        states = self.network.decode_step(tokens, self.position, self.branches)
         self.position += 1
-        return self.network.logits(self.network.decoder_norm(x))
+        return self.network.logits(states)
 
 
 @torch.no_grad()  # under inference_mode, autocast would cast every weight again at every step

@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from mnmt import losses
-
-#: The relative error that rounding a result to each dtype allows.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-
-
-def _compare(what: str, actual: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> None:
-    for ours, right in zip(actual, wanted, strict=True):
-        error = ((ours.cpu().double() - right).norm() / right.norm()).item()
-        if not error <= tolerance:  # NaN fails too
-            raise ArithmeticError(f"{what} is off by {error:.1e}, where {tolerance:.1e} is allowed")
+from mnmt_kernels import checks
+from mnmt_kernels.checks import TOLERANCE, compare
 
 
 def check_losses(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
@@ -37,7 +29,7 @@ def check_losses(device: torch.device, backend: str, dtypes: Sequence[torch.dtyp
                 run(loss, [x.to(device) for x in inputs], backend),
                 run(loss, [x.double() for x in inputs], "torch"),
             )
-            _compare(f"{loss.__name__} in {dtype}", ours, right, slack * TOLERANCE[dtype])
+            compare(f"{loss.__name__} in {dtype}", ours, right, slack * TOLERANCE[dtype])
     return "losses"
 
 
@@ -49,23 +41,28 @@ def check_mining(device: torch.device) -> str:
         x, y = torch.randn(rows, 48) + 0.3, torch.randn(rows + 5, 48) + 0.3
         cosines = torch.nn.functional.normalize(x.double()) @ torch.nn.functional.normalize(y.double()).T
         for found, table in zip(two_way_top_k(x, y, device=device, progress=False), (cosines, cosines.T), strict=True):
-            _compare("mining", [found.cosine, table.gather(1, found.index)], [table.topk(4).values] * 2, 1e-6)
+            compare("mining", [found.cosine, table.gather(1, found.index)], [table.topk(4).values] * 2, 1e-6)
     return "mining"
 
 
-def check_attention() -> str:
-    from mnmt_kernels.attention import Groups, attend
-
-    qkv, span = torch.randn(20, 3 * 64, requires_grad=True), torch.tensor([[0, 20]])
-    wide = qkv.detach().double().requires_grad_()
-    query, key, value = wide.view(20, 3, 2, 32).permute(1, 2, 0, 3)
-    right = torch.nn.functional.scaled_dot_product_attention(query, key, value).transpose(0, 1).flatten(1)
-    results = [
-        [y, *torch.autograd.grad(y.square().sum(), x)]
-        for x, y in ((qkv, attend(qkv, None, 2, Groups(span, span))), (wide, right))
-    ]
-    _compare("attention", results[0], results[1], TOLERANCE[torch.float32])
+def check_attention(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
+    for dtype in dtypes:
+        checks.check_attention(backend, device, dtype, heads=2, width=128)
     return "attention"
+
+
+def check_add_norm(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
+    for dtype in dtypes:
+        checks.check_add_norm(backend, device, dtype, width=512, post_norm=dtype != torch.bfloat16)
+    return "add_norm"
+
+
+def check_products() -> str:
+    from mnmt_kernels.matmul.op import product
+
+    for left, right in ((torch.randn(70, 300), torch.randn(50, 300).T), (torch.randn(300, 70).T, torch.randn(300, 50))):
+        compare("a product", [product(left, right, None, False)], [left.double() @ right.double()], 1e-6)
+    return "products"
 
 
 def check_beam() -> str:
@@ -74,5 +71,5 @@ def check_beam() -> str:
     logits = 3 * torch.randn(6, 1001)
     (values, columns, apart), log_p = best_of_rows(logits, 5, 0), logits.double().log_softmax(1)
     best = log_p[:, 1:].topk(5).values
-    _compare("beam search's top k", [values, log_p.gather(1, columns), apart], [best, best, log_p[:, 0]], 1e-6)
+    compare("beam search's top k", [values, log_p.gather(1, columns), apart], [best, best, log_p[:, 0]], 1e-6)
     return "beam"

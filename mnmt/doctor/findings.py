@@ -7,16 +7,17 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 from unittest import mock
 
 import torch
 
+from mnmt import torch_builds
 from mnmt.doctor import checks
 from mnmt.errors import MnmtError
 from mnmt_kernels import backends
+from mnmt_kernels.checks import TOLERANCE
 
 _CPU = torch.device("cpu")
 _EXTRAS = {
@@ -57,8 +58,15 @@ def _cpu() -> Iterator[Finding]:
     from mnmt_kernels import _native, cpu
 
     forced = os.environ.get("MNMT_CPU_ISA")
-    own = [lambda: checks.check_losses(_CPU, "cpu", list(checks.TOLERANCE)), lambda: checks.check_mining(_CPU)]
-    own += [checks.check_attention, checks.check_beam]
+    dtypes = list(TOLERANCE)
+    own: list[Callable[[], str]] = [
+        functools.partial(checks.check_losses, _CPU, "cpu", dtypes),
+        functools.partial(checks.check_mining, _CPU),
+        functools.partial(checks.check_attention, _CPU, "cpu", dtypes),
+        checks.check_beam,
+        functools.partial(checks.check_add_norm, _CPU, "cpu", dtypes),
+        checks.check_products,
+    ]
     for name in (isa.name for isa in _native.Isa):
         if name not in cpu.ISAS:
             yield Finding(f"CPU, {name}", "off", "this CPU lacks the instructions")
@@ -73,10 +81,12 @@ def _cpu() -> Iterator[Finding]:
 def _gpus() -> Iterator[Finding]:
     if not torch.cuda.is_available():
         if not torch.version.cuda:
-            advice = "; an NVIDIA driver is here, so install a CUDA build" if shutil.which("nvidia-smi") else ""
-            yield Finding("GPU", "off", f"this torch is built without CUDA{advice}")
+            problem = "this torch is built without CUDA"
         else:
-            yield Finding("GPU", "off", f"torch sees none; it needs a driver for CUDA {torch.version.cuda}")
+            problem = f"torch sees none; it needs a driver for CUDA {torch.version.cuda}"
+        card = torch_builds.find_card()
+        advice = f". The driver reports a card; run: {torch_builds.install_command(card)}" if card else ""
+        yield Finding("GPU", "off", problem + advice)
         return
     kinds = {torch.cuda.get_device_name(i): i for i in reversed(range(torch.cuda.device_count()))}
     for name, index in kinds.items():
@@ -85,18 +95,22 @@ def _gpus() -> Iterator[Finding]:
 
 def _gpu(name: str, device: torch.device) -> Iterator[Finding]:
     major, minor = torch.cuda.get_device_capability(device)
-    if not torch.version.hip and not _has_code_for(10 * major + minor, torch.cuda.get_arch_list()):
-        remedy = "install torch's cu126 build, the last for a V100" if (major, minor) == (7, 0) else "install another"
-        yield Finding(name, "FAILED", f"this build of torch has no code for sm_{major}{minor}; {remedy}")
+    if reason := torch_builds.missing_code(device):
+        yield Finding(name, "FAILED", reason)
         return
     yield Finding(name, "ok", f"sm_{major}{minor}, with torch built for CUDA {torch.version.cuda}")
-    dtypes = [dtype for dtype in checks.TOLERANCE if dtype != torch.bfloat16 or major >= 8]
+    dtypes = [dtype for dtype in TOLERANCE if dtype != torch.bfloat16 or major >= 8]
     if major < 8:
         yield Finding("bfloat16", "off", 'this card has no such arithmetic; train with precision = "auto" or "fp16"')
     if reason := backends.obstacle("triton", device, torch.float32):
-        yield Finding("Triton", "off", f"the losses use slow plain torch: it {reason}")
+        yield Finding("Triton", "off", f"the losses and the trainer use slow plain torch: it {reason}")
     else:
-        yield _check("Triton", [functools.partial(checks.check_losses, device, "triton", dtypes)])
+        steps = [
+            functools.partial(check, device, "triton", dtypes) for check in (checks.check_losses, checks.check_add_norm)
+        ]
+        if major >= 8:
+            steps.append(functools.partial(checks.check_attention, device, "triton", [torch.float16, torch.bfloat16]))
+        yield _check("Triton", steps)
     if backends.obstacle("cpu", _CPU, torch.float32) is None:  # mining needs the CPU's module too
         from mnmt_kernels.mining.backends import cuda_obstacle
 
@@ -107,16 +121,10 @@ def _gpu(name: str, device: torch.device) -> Iterator[Finding]:
             yield _check("CUDA extension", [functools.partial(checks.check_mining, device)])
 
 
-def _has_code_for(chip: int, targets: Sequence[str]) -> bool:
-    """Machine code runs on later chips of its major version, and PTX on any later chip."""
-    built = [(kind, int(number.rstrip("af"))) for kind, number in (target.split("_") for target in targets)]
-    return any(number <= chip and (kind == "compute" or number // 10 == chip // 10) for kind, number in built)
-
-
 def _apex() -> Finding:
     if not importlib.util.find_spec("apex"):
         return Finding("apex", "off", 'not installed; only optimizer = "apex" needs it')
-    from mnmt.training.optimizer import check_apex
+    from mnmt.training.adam import check_apex
 
     try:
         check_apex(torch.device("cuda" if torch.cuda.is_available() else "cpu"))

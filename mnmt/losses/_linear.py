@@ -26,6 +26,8 @@ def linear_cross_entropy(
     It takes the options of `cross_entropy` except `inplace`, and:
         memory_budget (None): bytes of working memory, beyond the gradients. None is 96 MiB on a CPU and 256 MiB
             elsewhere, or 2·V·D if that is more.
+        drop_ignored (True): leave ignored rows out of the products, for which the host waits to count them. With
+            False nothing is read back, as a CUDA graph needs, and those rows' hidden states must be finite.
 
     With gradients enabled, "mean" and "sum" compute them during this call. Use `torch.no_grad()` to evaluate.
     """
@@ -115,7 +117,8 @@ def _loss(
     needs = [early and x is not None and x.requires_grad for x in (hidden, paired, weight, bias)]
     loss, saved, *_ = linear_loss(
         hidden, paired, weight, bias, target.long(), list(options.terms(weights, weight.shape[0])),
-        options.ignore_index, options.detach_paired, dtype, options.memory_budget, options.backend,
+        options.ignore_index, options.drop_ignored, options.detach_paired,
+        dtype, options.memory_budget, options.backend,
         needs, summed, options.return_stats,
     )  # fmt: skip
     return _reduction.finish(loss if summed else loss.view(target.shape), saved, options)

@@ -29,6 +29,7 @@ class LogitsOptions(CommonOptions, total=False):
 
 class LinearOptions(CommonOptions, total=False):
     memory_budget: int | None
+    drop_ignored: bool
 
 
 class PairedLinearOptions(LinearOptions, total=False):
@@ -78,6 +79,7 @@ class Options:
     backend: str = "auto"
     inplace: bool = False
     memory_budget: int | None = None
+    drop_ignored: bool = True
     detach_paired: bool = False
 
     def terms(self, weights: Weights, vocab: int) -> Terms:
@@ -101,7 +103,7 @@ def parse(given: Mapping[str, Any], known: Sequence[str]) -> Options:
     _choice("smoothing", options.smoothing, ("torch", "fairseq"))
     _choice("reduction", options.reduction, ("mean", "sum", "none"))
     _choice("backend", options.backend, backends.NAMES)
-    for name in ("return_stats", "inplace", "detach_paired"):
+    for name in ("return_stats", "inplace", "drop_ignored", "detach_paired"):
         if not isinstance(flag := getattr(options, name), bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     if options.ignore_index is not None and not _is_number(options.ignore_index, numbers.Integral):

@@ -100,7 +100,7 @@ def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torc
     with autocast(device, dtype):  # around all batches, so that the weights are cast once
         for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
             packed = Packed.of([sources[i] for i in order[run]], device)
-            states, sizes = network.encode(packed).float(), packed.spans[:, 1].contiguous()
+            states, sizes = network.encode(packed).float(), packed.sentences.spans[:, 1].contiguous()
             rows[order[run]] = torch.segment_reduce(states, pooling, lengths=sizes, unsafe=True).cpu().numpy()
     return rows
 

@@ -1,4 +1,4 @@
-"""Attention between packed sentences: as they lie, by the CPU's kernel; or padded, by torch's fused ones."""
+"""Attention between packed sentences: as they lie, by mnmt's kernels; or padded, by torch's fused ones."""
 
 import contextlib
 
@@ -8,31 +8,43 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mnmt.model.packing import Packed
-from mnmt_kernels import attention as native
+from mnmt_kernels.attention import cpu
+from mnmt_kernels.attention.op import packed_attention
 
 # Not cuDNN's, which torch prefers on an H100 and which compiles each new shape; nor flash, whose batch ends at 65,535.
 _GPU_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def is_native(x: Tensor, *batches: Packed) -> bool:
-    return x.is_cpu and x.itemsize <= 4 and all(each.mask.shape[1] <= native.MAX_LENGTH for each in batches)
+    """Whether the CPU's kernel takes these states, of these sentences."""
+    lengths = [each.padding.length for each in batches if each.padding is not None]
+    return x.is_cpu and x.itemsize <= 4 and max(lengths, default=0) <= cpu.MAX_LENGTH
 
 
-def self_attention(qkv: Tensor, packed: Packed, heads: int, causal: bool) -> Tensor:
-    """[T, 3·width] → [T, width]."""
-    if is_native(qkv, packed):
-        return native.attend(qkv, None, heads, native.Groups(packed.spans, packed.spans, causal=causal))
-    query, key, value = split_heads(packed.pad(qkv), 3, heads)
-    # Padding is on the right, so a causal mask hides it too.
-    return packed.unpad(padded_attention(query, key, value, None if causal else packed.mask, causal))
+def attend(
+    first: Tensor, second: Tensor | None, queries: Packed, keys: Packed, *, heads: int, causal: bool, backend: str
+) -> Tensor:
+    """Queries [T, width] and [keys | values] [S, 2·width] → [T, width]; or, with no `second`, all three in `first`.
 
+    A named backend takes a batch that was packed with no padded layout, and leaves any other to torch.
+    """
+    if backend == "auto":
+        backend = "cpu" if is_native(first, queries, keys) else "torch"
+    elif queries.padding is not None:
+        backend = "torch"
+    if backend != "torch":
+        sentences = (queries.sentences, keys.sentences)
+        return packed_attention(first, second, *sentences, heads=heads, causal=causal, backend=backend)
 
-def cross_attention(q: Tensor, kv: Tensor, target: Packed, source: Packed, heads: int) -> Tensor:
-    """[T, width] and [S, 2·width] → [T, width]."""
-    if is_native(q, target, source):
-        return native.attend(q, kv, heads, native.Groups(target.spans, source.spans))
-    (query,), (key, value) = split_heads(target.pad(q), 1, heads), split_heads(source.pad(kv), 2, heads)
-    return target.unpad(padded_attention(query, key, value, source.mask))
+    assert queries.padding is not None
+    assert keys.padding is not None
+    if second is None:
+        query, key, value = split_heads(queries.padding.pad(first), 3, heads)
+    else:
+        (query,) = split_heads(queries.padding.pad(first), 1, heads)
+        key, value = split_heads(keys.padding.pad(second), 2, heads)
+    mask = None if causal else keys.padding.mask  # padding is on the right, so a causal mask hides it too
+    return queries.padding.unpad(padded_attention(query, key, value, mask, causal))
 
 
 def split_heads(padded: Tensor, parts: int, heads: int) -> Tensor:

@@ -1,12 +1,14 @@
-"""Linear layers that infer through oneDNN on AVX-512 CPUs.
+"""Linear layers, with float32 products on a CPU kept from MKL where something else is faster.
 
-torch gives float32 products to MKL, which takes over twice as long as oneDNN on AMD's Zen 5. The operator is the one
-that `torch.compile` uses, and it applies the activation while the result is in the cache.
+Inference on AVX-512 goes to oneDNN, by the operator that `torch.compile` uses, since MKL takes over twice as long on
+AMD's Zen 5. The rest goes to mnmt's own kernel on AMD's chips.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from mnmt_kernels.matmul import op as matmul
 
 _HAS_FAST_PATH = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_MULTIPLIES = 1 << 22  # below this, the call costs as much as it saves
@@ -27,6 +29,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
         spare = -len(x) % (1 << max(0, len(x).bit_length() - 4))
         rows, form = F.pad(x, (0, 0, 0, spare)) if spare else x, "none" if activation == "gelu" else ""  # the exact one
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, activation, [], form)[: len(x)]
+    if matmul.is_faster(x, weight.T) and not torch.is_autocast_enabled("cpu"):
+        y = matmul.product(x, weight.T, bias, activation == "relu")
+        return F.gelu(y) if activation == "gelu" else y
     return _ACTIVATIONS[activation](F.linear(x, weight, bias))
 
 

@@ -1,35 +1,30 @@
-"""Sentences laid end to end. Nothing but attention ever sees them padded."""
+"""Sentences laid end to end. Nothing but torch's attention ever sees them padded.
 
-import dataclasses
+Everything is worked out on the host, so that no shape depends on a value on the device.
+"""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mnmt.data.prepared import Integers
+from mnmt.devices import to_device
+from mnmt_kernels.attention.reference import Sentences
 
-@dataclasses.dataclass(frozen=True)
-class Packed:
-    """Built on the host, so that no shape depends on a value on the device."""
 
-    tokens: Tensor  # [T]
-    positions: Tensor  # [T], each token's place in its sentence
-    slots: Tensor  # [T], each token's place in the flattened [B, L]
-    sources: Tensor  # [B, L], each slot's token; padding repeats the sentence's last
-    mask: Tensor  # [B, L], true for real tokens
-    spans: Tensor  # [B, 2], each sentence's first token and its length
+class Padding(NamedTuple):
+    """How T packed rows go to and from B sentences of L slots."""
 
-    @classmethod
-    def of(cls, sentences: Sequence[Any], device: torch.device) -> "Packed":
-        lengths = np.fromiter(map(len, sentences), np.int64)[:, None]
-        places = np.arange(lengths.max())
-        mask = places < lengths
-        slots = np.flatnonzero(mask)
-        starts = lengths.cumsum(0) - lengths
-        sources, spans = starts + np.minimum(places, lengths - 1), np.hstack([starts, lengths])
-        arrays = np.concatenate(sentences, dtype=np.int64), slots % len(places), slots, sources, mask, spans
-        return cls(*(torch.from_numpy(array).to(device, non_blocking=True) for array in arrays))
+    slots: Tensor  # [T], each row's place in the flattened [B, L]. Filler is in the last sentence, which is empty
+    sources: Tensor  # [B, L], each slot's row; padding repeats the sentence's last
+    mask: Tensor  # [B, L], true for real tokens, and for an empty sentence's first slot, to keep its softmax finite
+
+    @property
+    def length(self) -> int:
+        return self.mask.shape[1]
 
     def pad(self, states: Tensor) -> Tensor:
         """[T, D] → [B, L, D]. Whatever is computed from the padding must be dropped or masked."""
@@ -38,6 +33,73 @@ class Packed:
     def unpad(self, states: Tensor) -> Tensor:
         """[B, L, D] → [T, D]."""
         return _Unpad.apply(states, self.slots)
+
+
+class Packed(NamedTuple):
+    """T rows, each a token or filler. Filler brings a batch to a fixed shape, and no token ever attends to it."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T], each token's place in its sentence
+    sentences: Sentences
+    padding: Padding | None  # None: the batch is for mnmt's attention kernels alone
+    dropout_keys: Tensor | None  # [T], which decide each row's dropout. None: there is no dropout
+
+    @classmethod
+    def of(cls, sentences: Sequence[Any], device: torch.device) -> "Packed":
+        """For inference: with no filler and no dropout."""
+        lengths = list(map(len, sentences))
+        packed = pack([sentences], rows=[sum(lengths)], sentences=len(lengths), padded_length=max(lengths))
+        return to_device(packed, device)
+
+
+def pack(
+    groups: Sequence[Sequence[Any]],
+    *,
+    rows: Sequence[int],
+    sentences: int,
+    padded_length: int = 0,
+    dropout: np.random.Generator | None = None,
+) -> Packed:
+    """Groups of sentences, one after another, on the CPU.
+
+    Group i is brought to `rows[i]` rows by filler, and to `sentences` sentences by empty ones. With a `padded_length`
+    and filler, the last group must leave room for an empty sentence.
+    """
+    table = np.zeros((len(groups), sentences), np.int64)  # of lengths
+    for group, own in zip(groups, table, strict=True):
+        own[: len(group)] = list(map(len, group))
+    assert (table.sum(1) <= rows).all(), "the sentences do not fit"
+    first_rows = np.cumsum(rows) - rows
+    starts = np.where(table > 0, first_rows[:, None] + table.cumsum(1) - table, 0).ravel()
+    lengths = table.ravel()
+
+    # These have an entry for each real token.
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    positions = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+    tokens = np.concatenate([sentence for group in groups for sentence in group], dtype=np.int64)
+    places = starts[owners] + positions
+
+    def with_filler(values: Integers, filler: int = 0) -> Tensor:
+        column = np.full(sum(rows), filler, np.int64)
+        column[places] = values
+        return torch.from_numpy(column)
+
+    padding = None
+    if padded_length:
+        slots = np.arange(padded_length)
+        last = np.maximum(lengths - 1, 0)[:, None]
+        padding = Padding(
+            slots=with_filler(owners * padded_length + positions, filler=(len(lengths) - 1) * padded_length),
+            sources=torch.from_numpy(starts[:, None] + np.minimum(slots, last)),
+            mask=torch.from_numpy(slots <= last),
+        )
+    return Packed(
+        tokens=with_filler(tokens),
+        positions=with_filler(positions),
+        sentences=Sentences(torch.from_numpy(np.stack([starts, lengths], 1)), with_filler(owners, filler=-1)),
+        padding=padding,
+        dropout_keys=None if dropout is None else with_filler(dropout.integers(2**32, size=len(tokens))),
+    )
 
 
 # Autograd's own rule for a gather adds into zeros, which is slower, and on a GPU uses atomics.

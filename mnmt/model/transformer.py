@@ -1,20 +1,22 @@
 """An encoder-decoder Transformer with one embedding for source, target and output. States are [tokens, width]."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from mnmt.model.attention import cross_attention, self_attention
-from mnmt.model.dropout import dropout
+from mnmt.model.attention import attend
 from mnmt.model.linear import Linear, linear
 from mnmt.model.packing import Packed
 from mnmt.model.tags import Scheme
 from mnmt.settings import Settings
+from mnmt_kernels.add_norm.op import add_norm
+from mnmt_kernels.add_norm.reference import Dropout, Inputs
 
 
 class ModelSettings(Settings):
@@ -39,8 +41,18 @@ class ModelSettings(Settings):
         return self
 
 
+class Backends(NamedTuple):
+    """Of the layers' kernels: "cpu", "triton" or "torch". "auto" is "cpu" on a CPU, and "torch" elsewhere.
+
+    So Triton serves only a trainer that has checked it on its card.
+    """
+
+    add_norm: str = "auto"
+    attention: str = "auto"
+
+
 class Block(nn.Module):
-    """A residual branch with its norm, before the branch or after the sum."""
+    """A residual branch. Calling it gives the input of its `out` layer; `Transformer._stack` does the rest."""
 
     def __init__(self, settings: ModelSettings, inputs: int) -> None:
         super().__init__()
@@ -48,10 +60,9 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(settings.width)
         self.out = Linear(inputs, settings.width)
 
-    def residual(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        pre = self.settings.norm == "pre"
-        x = dropout(self.out(branch(self.norm(x) if pre else x)), self.settings.dropout * self.training, plus=x)
-        return x if pre else self.norm(x)
+
+#: A block, and the function from its input to the input of its `out` layer.
+Branch = tuple[Block, Callable[[Tensor], Tensor]]
 
 
 class SelfAttention(Block):
@@ -59,8 +70,8 @@ class SelfAttention(Block):
         super().__init__(settings, settings.width)
         self.qkv = Linear(settings.width, 3 * settings.width)
 
-    def forward(self, x: Tensor, packed: Packed, causal: bool) -> Tensor:
-        return self.residual(x, lambda x: self_attention(self.qkv(x), packed, self.settings.heads, causal))
+    def forward(self, x: Tensor, packed: Packed, causal: bool, backend: str) -> Tensor:
+        return attend(self.qkv(x), None, packed, packed, heads=self.settings.heads, causal=causal, backend=backend)
 
 
 class CrossAttention(Block):
@@ -69,10 +80,9 @@ class CrossAttention(Block):
         self.q = Linear(settings.width, settings.width)
         self.kv = Linear(settings.width, 2 * settings.width)
 
-    def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed) -> Tensor:
-        return self.residual(
-            x, lambda x: cross_attention(self.q(x), self.kv(memory), target, source, self.settings.heads)
-        )
+    def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed, backend: str) -> Tensor:
+        heads = self.settings.heads
+        return attend(self.q(x), self.kv(memory), target, source, heads=heads, causal=False, backend=backend)
 
 
 class FeedForward(Block):
@@ -81,7 +91,7 @@ class FeedForward(Block):
         self.up = Linear(settings.width, settings.ffn)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.residual(x, lambda x: self.up(x, self.settings.activation))
+        return self.up(x, self.settings.activation)
 
 
 class Input(nn.Module):
@@ -91,7 +101,7 @@ class Input(nn.Module):
 
     def __init__(self, settings: ModelSettings, max_length: int) -> None:
         super().__init__()
-        self.settings, self.scale = settings, math.sqrt(settings.width) if settings.scale_embedding else 1.0
+        self.scale = math.sqrt(settings.width) if settings.scale_embedding else 1.0
         if settings.learned_positions:
             self.positions = nn.Parameter(torch.randn(settings.learned_positions, settings.width) * 0.02 * self.scale)
         else:
@@ -100,38 +110,54 @@ class Input(nn.Module):
 
     def forward(self, embedded: Tensor, places: Tensor | int) -> Tensor:
         positions = self.positions[places] if isinstance(places, int) else F.embedding(places, self.positions)
-        x = self.norm(torch.add(positions, embedded, alpha=self.scale))
-        return dropout(x, self.settings.dropout * self.training)
+        return self.norm(torch.add(positions, embedded, alpha=self.scale))
 
 
 class EncoderLayer(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        self.attention, self.ffn = SelfAttention(settings), FeedForward(settings)
+        self.attention = SelfAttention(settings)
+        self.ffn = FeedForward(settings)
 
-    def forward(self, x: Tensor, source: Packed) -> Tensor:
-        return self.ffn(self.attention(x, source, causal=False))
+    def branches(self, source: Packed, backend: str) -> list[Branch]:
+        return [
+            (self.attention, functools.partial(self.attention, packed=source, causal=False, backend=backend)),
+            (self.ffn, self.ffn),
+        ]
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        self.attention, self.cross, self.ffn = SelfAttention(settings), CrossAttention(settings), FeedForward(settings)
+        self.attention = SelfAttention(settings)
+        self.cross = CrossAttention(settings)
+        self.ffn = FeedForward(settings)
 
-    def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed) -> Tensor:
-        return self.ffn(self.cross(self.attention(x, target, causal=True), target, memory, source))
+    def branches(self, target: Packed, memory: Tensor, source: Packed, backend: str) -> list[Branch]:
+        return [
+            (self.attention, functools.partial(self.attention, packed=target, causal=True, backend=backend)),
+            (self.cross, functools.partial(self.cross, target=target, memory=memory, source=source, backend=backend)),
+            (self.ffn, self.ffn),
+        ]
 
-    def step(self, x: Tensor, to_past: Callable[[Tensor], Tensor], to_source: Callable[[Tensor], Tensor]) -> Tensor:
-        """One token of each beam. The two functions attend, with cached keys and values."""
-        x = self.attention.residual(x, lambda x: to_past(self.attention.qkv(x)))
-        return self.ffn(self.cross.residual(x, lambda x: to_source(self.cross.q(x))))
+    def cached_branches(
+        self, to_past: Callable[[Tensor], Tensor], to_source: Callable[[Tensor], Tensor]
+    ) -> list[Branch]:
+        """For one token of each beam. The two functions attend, with cached keys and values."""
+        return [
+            (self.attention, lambda x: to_past(self.attention.qkv(x))),
+            (self.cross, lambda x: to_source(self.cross.q(x))),
+            (self.ffn, self.ffn),
+        ]
 
 
 class Transformer(nn.Module):
     def __init__(self, settings: ModelSettings, vocab_size: int, max_length: int) -> None:
         """`max_length` is a sentence's most pieces, without its tag and `</s>`."""
         super().__init__()
-        self.settings, self.max_length = settings, max_length
+        self.settings = settings
+        self.max_length = max_length
+        self.backends = Backends()
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
         self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.decoder_layers))
@@ -151,21 +177,68 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.embedding.weight.device
 
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """Of the layers' matrix products: autocast's, or else that of their weights."""
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.get_autocast_dtype(self.device.type)
+        return cast(EncoderLayer, self.encoder[0]).ffn.out.weight.dtype
+
     def logits(self, states: Tensor) -> Tensor:
         return linear(states, self.embedding.weight, self.output_bias)
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: Packed, dtype: torch.dtype | None = None) -> Tensor:
+        """The encoder's last states, in `dtype` or else the embedding's."""
+        layers = cast(Sequence[EncoderLayer], self.encoder)
+        branches = [each for layer in layers for each in layer.branches(source, self.backends.attention)]
         x = self.encoder_input(self.embedding(source.tokens), source.positions)
-        for layer in self.encoder:
-            x = layer(x, source)
-        return self.encoder_norm(x)
+        return self._stack(x, branches, self.encoder_norm, source.dropout_keys, dtype or x.dtype)
+
+    def decode(self, previous: Packed, memory: Tensor, source: Packed) -> Tensor:
+        """The decoder's last states. Their `logits` are left to the loss, which never holds them all."""
+        layers = cast(Sequence[DecoderLayer], self.decoder)
+        backend = self.backends.attention
+        branches = [each for layer in layers for each in layer.branches(previous, memory, source, backend)]
+        x = self.decoder_input(self.embedding(previous.tokens), previous.positions)
+        return self._stack(x, branches, self.decoder_norm, previous.dropout_keys, self.product_dtype)
+
+    def decode_step(self, tokens: Tensor, position: int, branches: Sequence[Branch]) -> Tensor:
+        """`decode` for one token of each beam, through the layers' `cached_branches`."""
+        x = self.decoder_input(self.embedding(tokens), position)
+        return self._stack(x, branches, self.decoder_norm, None, self.product_dtype)
 
     def forward(self, source: Packed, previous: Packed) -> Tensor:
-        """The decoder's last states. Their `logits` are left to the loss, which never holds them all."""
-        memory, x = self.encode(source), self.decoder_input(self.embedding(previous.tokens), previous.positions)
-        for layer in self.decoder:
-            x = layer(x, previous, memory, source)
-        return self.decoder_norm(x)
+        return self.decode(previous, self.encode(source, self.product_dtype), source)
+
+    def _stack(
+        self, x: Tensor, branches: Sequence[Branch], last_norm: nn.Module, keys: Tensor | None, last_dtype: torch.dtype
+    ) -> Tensor:
+        """Takes the embeddings `x` through the branches.
+
+        One kernel joins each branch to the residual stream, which is float32, and makes the next branch's input. So
+        with pre-norm it applies the next block's norm, and with post-norm its own block's.
+        """
+        is_post = self.settings.norm == "post"
+        norms: list[nn.Module] = [block.norm for block, _ in branches]
+        norms = [last_norm, *norms] if is_post else [*norms, last_norm]  # with post-norm, `last_norm` is the identity
+        dtypes = [self.product_dtype] * len(branches) + [last_dtype]
+        backend = self.backends.add_norm
+        if backend == "auto":
+            backend = "cpu" if x.is_cpu and x.itemsize <= 4 else "torch"
+
+        def join(site: int, branch: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+            """The next branch's input, and the stream."""
+            norm = norms[site]
+            gain, shift = (norm.weight, norm.bias) if isinstance(norm, nn.LayerNorm) else (None, None)
+            inputs = Inputs(branch, bias, residual, gain, shift, keys)
+            dropout = Dropout.of(self.settings.dropout, site)
+            outputs = add_norm(inputs, dropout, dtypes[site], wants_wide=is_post, backend=backend)
+            return outputs.normed, cast(Tensor, outputs.wide) if is_post else outputs.total
+
+        x, stream = join(0, x, None, None)
+        for site, (block, branch) in enumerate(branches, 1):
+            x, stream = join(site, linear(branch(x), block.out.weight), block.out.bias, stream)
+        return x
 
 
 def sinusoids(length: int, width: int) -> Tensor:

@@ -40,7 +40,7 @@ class Header(Settings):
 
 
 def save(folder: Path, model: Model, optimizer: Optimizer, progress: Progress) -> None:
-    header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.scaler.state_dict())
+    header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.loss_scale.state())
     weights = {_WEIGHT + name: weight for name, weight in model.network.state_dict().items()}
     storage.write_tensors(
         folder / FILE_NAME, weights | optimizer.moments(), storage.stamp("checkpoint", header.model_dump())
@@ -55,7 +55,10 @@ def read_header(folder: Path) -> Header | None:
     return validate(Header, storage.unstamp("checkpoint", storage.read_header(path), path), path)
 
 
-def restore(folder: Path, header: Header, model: Model, optimizer: Optimizer) -> None:
+def restore(folder: Path, model: Model, optimizer: Optimizer) -> None:
+    """Of a stage that has begun."""
+    header = read_header(folder)
+    assert header is not None
     tensors = storage.read_tensors(folder / FILE_NAME)
     weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
     model.set_weights(weights, folder / FILE_NAME)

@@ -10,6 +10,7 @@ from mnmt import storage
 from mnmt.terminal import console
 
 FILE_NAME = "log.jsonl"
+_NOT_PRINTED = {"ce", "learning_rate", "gradient_norm", "loss_scale"}  # to keep the terminal's lines short
 Record = Callable[[str, int, dict[str, float]], None]  # "train" or "valid", the update, the values
 
 
@@ -42,7 +43,7 @@ def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
             file.write(json.dumps({"split": split, "update": update, **values}) + "\n")
             for name, value in values.items():
                 events.add_scalar(f"{split}/{name}", value, update)
-            shown = [name for name in ("loss", "nll", "kl", "accuracy", "tokens_per_second") if values.get(name)]
+            shown = [name for name, value in values.items() if value and name not in _NOT_PRINTED]
             figures = "  ".join(f"{name} {values[name]:.{0 if values[name] > 999 else 3}f}" for name in shown)
             console.print(f"{folder.name} {split} {update:>6}  {figures}")
 

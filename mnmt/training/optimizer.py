@@ -1,82 +1,133 @@
-"""Adam with its schedule, clipping and loss scale."""
+"""The schedule, the clipping, the loss scale and the skipping of an overflow, all worked out on the device.
 
-import math
+The host learns what happened only when it calls `Optimizer.read`.
+"""
+
+import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mnmt.errors import MnmtError
+from mnmt.training.adam import ApexAdam, TorchAdam
 from mnmt.training.recipe import Stage
+from mnmt.training.weights import BLOCK, Weights
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_FIRST_SCALE = 2.0**16
 _LEAST_SCALE = 2.0**-14
+_GROWTH_INTERVAL = 2000  # updates between two doublings of the loss scale
 
 
-def learning_rate(stage: Stage, update: int) -> float:
+def learning_rate(stage: Stage, update: Tensor) -> Tensor:
     """For the `update`-th update, counted from 1."""
-    if update <= stage.warmup:
-        return stage.learning_rate * update / stage.warmup
+    warmup = max(stage.warmup, 1)
     if stage.schedule == "inverse_sqrt":
-        return stage.learning_rate * math.sqrt(max(stage.warmup, 1) / update)
-    return stage.learning_rate * ((stage.updates - update + 1) / (stage.updates - stage.warmup + 1)) ** stage.power
+        falling = (warmup / update).sqrt()
+    else:
+        falling = ((stage.updates + 1 - update) / (stage.updates - stage.warmup + 1)) ** stage.power
+    return stage.learning_rate * torch.where(update <= stage.warmup, update / warmup, falling)
+
+
+class LossScale:
+    """What the loss is multiplied by, to keep float16 gradients from rounding to 0. In other dtypes it stays 1."""
+
+    def __init__(self, is_used: bool, device: torch.device) -> None:
+        self.is_used = is_used
+        self.value = torch.ones((), dtype=torch.float32, device=device)
+        self._since_growth = torch.zeros((), dtype=torch.int64, device=device)
+        self.restore({})
+
+    def adapt(self, applied: Tensor) -> Tensor:
+        """After an update, or an overflow. Returns whether there was one that no smaller scale can cure."""
+        if not self.is_used:
+            return ~applied
+        is_hopeless = ~applied & (self.value <= _LEAST_SCALE)
+        self._since_growth += applied
+        grows = self._since_growth >= _GROWTH_INTERVAL
+        self._since_growth *= ~grows
+        self.value *= torch.where(applied, 1.0 + grows, 0.5)
+        self.value.clamp_(min=_LEAST_SCALE, max=2.0**127)
+        return is_hopeless
+
+    def state(self) -> dict[str, Any]:
+        """With the keys of torch's GradScaler."""
+        if not self.is_used:
+            return {}
+        constants = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": _GROWTH_INTERVAL}
+        return {"scale": self.value.item(), **constants, "_growth_tracker": self._since_growth.item()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self.is_used:
+            self.value.fill_(state.get("scale", _FIRST_SCALE))
+            self._since_growth.fill_(state.get("_growth_tracker", 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    updates: int  # that were applied
+    learning_rate: float  # of the last of them
+    gradient_norm: float  # of the last one tried
+    loss_scale: float
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, stage: Stage, dtype: torch.dtype) -> None:
-        self.stage, self.parameters = stage, dict(network.named_parameters())
-        device = next(network.parameters()).device
-        settings: dict[str, Any] = {
-            "lr": 0.0,
-            "betas": stage.betas,
-            "eps": stage.epsilon,
-            "weight_decay": stage.weight_decay,
-        }
-        if stage.optimizer == "apex":
-            self.adam = _apex_adam(list(network.parameters()), settings)
-        else:
-            self.adam = torch.optim.AdamW(network.parameters(), fused=True, **settings)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    def __init__(self, weights: Weights, stage: Stage, dtype: torch.dtype) -> None:
+        self.weights = weights
+        self.stage = stage
+        self.adam = (ApexAdam if stage.optimizer == "apex" else TorchAdam)(weights.values, weights.gradient, stage)
+        self.loss_scale = LossScale(dtype == torch.float16, weights.values.device)
+        self._updates = weights.values.new_zeros((), dtype=torch.float64)
+        self._norm = weights.values.new_zeros(())
+        self._has_diverged = weights.values.new_zeros((), dtype=torch.bool)  # from then on, every update is skipped
 
-    def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+    def step(self) -> Tensor:
+        """Applies the gradient, unless it is not finite, and clears it. Returns whether it was applied."""
+        gradient = self.weights.gradient
+        # In two steps, since one float32 sum over so many terms would lose digits on a CPU.
+        norm = gradient.view(-1, BLOCK).norm(dim=1).norm(dtype=torch.float64).float() / self.loss_scale.value
+        self._norm.copy_(torch.where(self._has_diverged, self._norm, norm))
+        applied = self._norm.isfinite()
 
-    def step(self, update: int) -> float | None:
-        """Applies the gradients and returns their norm; or returns None, where they overflowed the loss scale."""
-        self.scaler.unscale_(self.adam)
-        total = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
-        norm, scale = total.item(), self.scaler.get_scale()
-        if math.isfinite(norm):
-            if self.stage.clip:
-                nn.utils.clip_grads_with_norm_(self.parameters.values(), self.stage.clip, total)
-            self.adam.param_groups[0]["lr"] = learning_rate(self.stage, update)
-            self.scaler.step(self.adam)
-        elif not self.scaler.is_enabled():
-            raise diverged(f"the loss or its gradient is {norm} at update {update}")
-        elif scale <= _LEAST_SCALE:
-            raise diverged(
-                f"the fp16 loss scale collapsed to {scale:.1e} at update {update}", ", or precision bf16 or fp32"
-            )
-        self.scaler.update(None if math.isfinite(norm) else scale / 2)  # the norm may overflow where no element does
-        self.adam.zero_grad()
-        return norm if math.isfinite(norm) else None
+        divisor = self.loss_scale.value
+        if self.stage.clip:
+            divisor = divisor * ((norm + 1e-6) / self.stage.clip).clamp(min=1)
+        update = self._updates + 1
+        self.adam.step(update, learning_rate(self.stage, update), divisor, skip=~applied)
+        self._updates += applied
+        self._has_diverged |= self.loss_scale.adapt(applied)
+        gradient.zero_()
+        self.weights.cast()
+        return applied
+
+    def read(self) -> Status:
+        """Waits for the device. It raises if training has diverged since the last read."""
+        scalars = [self._updates, learning_rate(self.stage, self._updates), self._norm, self.loss_scale.value]
+        updates, rate, norm, scale, has_diverged = torch.stack([*scalars, self._has_diverged]).tolist()
+        if has_diverged and self.loss_scale.is_used:
+            what = f"the fp16 loss scale collapsed to {scale:.1e} at update {updates + 1:.0f}"
+            raise diverged(what, ", or precision bf16 or fp32")
+        if has_diverged:
+            raise diverged(f"the loss or its gradient is {norm} at update {updates + 1:.0f}")
+        return Status(int(updates), rate, norm, scale)
 
     def moments(self) -> dict[str, Tensor]:
+        """Views of Adam's state, by their names in a checkpoint. They are the same for torch's Adam and apex's."""
         return {
-            f"{kind}.{name}": self.adam.state[p][kind] if self.adam.state.get(p) else torch.zeros_like(p, device="cpu")
-            for name, p in self.parameters.items()
-            for kind in _MOMENTS
+            f"{kind}.{name}": view
+            for kind, vector in self.adam.moments.items()
+            for name, view in self.weights.named(vector).items()
         }
 
-    def restore(self, moments: dict[str, Tensor], updates: int, scaler: dict[str, Any]) -> None:
-        """The state is the same for torch's Adam and apex's, so a run may change between them."""
-        for name, parameter in self.parameters.items():
-            state = {kind: moments[f"{kind}.{name}"].to(parameter.device, copy=True) for kind in _MOMENTS}
-            self.adam.state[parameter] = state | {"step": torch.tensor(float(updates), device=parameter.device)}
-        if self.stage.optimizer == "apex":
-            self.adam.param_groups[0]["step"] = updates  # where apex counts
-        if scaler:
-            self.scaler.load_state_dict(scaler)
+    def restore(self, moments: dict[str, Tensor], updates: int, loss_scale: dict[str, Any]) -> None:
+        """After the weights were restored. Everything is written in place, where a CUDA graph expects it."""
+        for name, view in self.moments().items():
+            view.copy_(moments[name])
+        self._updates.fill_(updates)
+        self._has_diverged.fill_(False)
+        self.loss_scale.restore(loss_scale)
+        self.weights.gradient.zero_()
+        self.weights.cast()
 
 
 def diverged(what: str, also: str = "") -> MnmtError:
@@ -84,22 +135,3 @@ def diverged(what: str, also: str = "") -> MnmtError:
         f"{what}. The last checkpoint is kept. Run again with --allow-changes and a lower learning_rate, "
         f'a longer warmup or clip = 1{also}. In a new run, model.norm = "pre" is the steadier choice.'
     )
-
-
-def check_apex(device: torch.device) -> None:
-    _apex_adam([nn.Parameter(torch.zeros(1, device=device))], {})
-
-
-def _apex_adam(parameters: list[nn.Parameter], settings: dict[str, Any]) -> Any:
-    try:
-        from apex.optimizers import FusedAdam
-
-        if not parameters[0].is_cuda:
-            raise RuntimeError("it runs on CUDA only")
-        with torch.cuda.device(parameters[0].device):  # it puts a buffer on the current one
-            return FusedAdam(parameters, adam_w_mode=True, **settings)
-    except Exception as error:  # the other apex may raise anything as it is imported
-        raise MnmtError(
-            f'optimizer = "apex" cannot be used: {error}. Build github.com/NVIDIA/apex with its CUDA extensions '
-            '(the "apex" that pip finds is another project), or use optimizer = "torch".'
-        ) from None

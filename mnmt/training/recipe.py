@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -26,6 +27,7 @@ from mnmt.errors import MnmtError
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
 from mnmt.settings import Settings, validate
+from mnmt.training import objectives
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -38,7 +40,7 @@ _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) el
 
 class Stage(Settings):
     start_from: str | None = None
-    objective: Literal["ce", "crossconst", "rdrop"] = "ce"
+    objective: Annotated[str, AfterValidator(objectives.check_name)] = objectives.DEFAULT
     alpha: NonNegativeFloat | None = None  # None: the loss's own default
     stop_gradient: bool = False
     label_smoothing: Fraction = 0.1
@@ -50,6 +52,7 @@ class Stage(Settings):
     batch_tokens: PositiveInt = 4096
     accumulate: PositiveInt = 1
     precision: Precision = "auto"
+    plain: list[Literal["loss", "add_norm", "attention", "graphs"]] = []  # the fast parts to do without
 
     optimizer: Literal["torch", "apex"] = "torch"
     learning_rate: PositiveFloat = 7e-4
@@ -72,21 +75,26 @@ class Stage(Settings):
         return "denoising" if self.denoising == 1 else self.objective + " with denoising" * (self.denoising > 0)
 
 
-class Criss(Settings):
-    """Rounds of mining and training. A list gives a value for each round, and its last holds from there on."""
+class EveryRound(Settings):
+    """The keys of [criss] that each round records as they are."""
 
     pairs: list[Pair] = Field(min_length=1)
-    rounds: int = Field(default=3, ge=1, le=100)
     encoder: str | None = None  # for the first round
     pooling: Literal["mean", "max"] = "mean"
     whiten: bool = False
     k: int = Field(default=4, ge=1, le=256)
+    approximate: bool = False
+    training: Stage = Stage()
+
+
+class Criss(EveryRound):
+    """Rounds of mining and training. A list gives a value for each round, and its last holds from there on."""
+
+    rounds: int = Field(default=3, ge=1, le=100)
     threshold: Annotated[list[NonNegativeFloat], Field(min_length=1), _ONE_OR_MORE] = [1.06]
     max_pairs: Annotated[list[PositiveInt], _ONE_OR_MORE] = []
     min_pairs: int = Field(default=100, ge=2)
-    approximate: bool = False
     gold: str | None = None
-    training: Stage = Stage()
 
     @model_validator(mode="after")
     def _check(self) -> "Criss":
@@ -172,25 +180,33 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
         raise MnmtError(f"{origin} is not valid TOML: {error}") from None
     for override in overrides:
         _apply(values, override)
-    storage.check_version("recipe", values.pop("version", 1), origin)
+    version = values.pop("version", 1)
+    values = storage.migrate("recipe", values, version, origin)
 
     shared = values.pop("training", {})
     validate(Stage, shared, f"{origin}: training")
     tables = _stage_tables(values)
-    for name, own in tables.items():
-        if (shared | own).get("objective", "ce") == "ce" and (own.get("alpha") or own.get("stop_gradient")):
-            raise MnmtError(f'{origin}: {name} sets alpha or stop_gradient, which objective = "ce" does not use')
+    own_keys = {name: [key for key, value in own.items() if value] for name, own in tables.items()}
+    for own in tables.values():
         if isinstance(own.get("noise"), dict):
             own["noise"] = shared.get("noise", {}) | own["noise"]
         own |= shared | own
     recipe = validate(Recipe, values, origin)
     if not recipe.stages and not (recipe.criss and recipe.initial_model):
         raise MnmtError(f"{origin} has no stages; add [stages.NAME]" + ", or an initial_model" * bool(recipe.criss))
-    if (shared.get("alpha") or shared.get("stop_gradient")) and all(
-        own.get("objective", "ce") == "ce" for own in tables.values()
-    ):
-        raise MnmtError(f'{origin}: training sets alpha or stop_gradient, but every stage has objective = "ce"')
+    chosen = {name: own.get("objective", objectives.DEFAULT) for name, own in tables.items()}
+    for name, objective in chosen.items():
+        _refuse_unused(own_keys[name], [objective], f"{origin}: {name}")
+    _refuse_unused([key for key, value in shared.items() if value], list(chosen.values()), f"{origin}: training")
     return recipe
+
+
+def _refuse_unused(keys: Sequence[str], chosen: Sequence[str], table: str) -> None:
+    """A key that only other objectives read would be ignored in silence."""
+    unused = objectives.keys_of(objectives.NAMES) - objectives.keys_of(chosen)
+    if wrong := sorted(unused.intersection(keys)):
+        names = " or ".join(f'"{name}"' for name in dict.fromkeys(chosen))
+        raise MnmtError(f"{table} sets {' and '.join(wrong)}, which objective = {names} does not use")
 
 
 def _stage_tables(values: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -8,13 +8,13 @@ from mnmt import storage
 from mnmt.data.corpus import training_files
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, weights_digest
-from mnmt.settings import differences, validate
+from mnmt.settings import changes, validate
 from mnmt.terminal import console
 from mnmt.training import checkpoint
 from mnmt.training.recipe import Recipe, Stage
 
 FILE_NAME = "run.json"
-HARMLESS = {"log_every", "save_every", "keep_snapshots"}  # these change no weight
+HARMLESS = {"log_every", "save_every", "keep_snapshots", "plain"}  # these change no weight, but for rounding
 
 
 def claim(recipe: Recipe, out: Path) -> None:
@@ -49,12 +49,11 @@ def has_begun(out: Path) -> bool:
 def check_same_run(recipe: Recipe, out: Path, allow_changes: bool) -> None:
     if has_begun(out):
         free: Any = dict.fromkeys(("stages", "decoding", "initial_model"), True) | {"data": {"folder", "test"}}
-        before, after = (each.model_dump(mode="json", exclude=free) for each in (read_recipe(out), recipe))
-        changes = differences(before, after)
+        changed = changes(read_recipe(out), recipe, out / FILE_NAME, free=free)
         if storage.read_json(out / FILE_NAME, "run").get("initial_weights") != _initial_weights(recipe):
-            changes.append("the weights of initial_model")
-        if changes:
-            raise _another_run(out, changes, "")
+            changed.append("the weights of initial_model")
+        if changed:
+            raise _another_run(out, changed, "")
     for name, stage in recipe.stages.items():
         check_same_stage(stage, out / name, allow_changes)
 
@@ -64,12 +63,11 @@ def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
     stored = checkpoint.read_header(folder)
     if stored is None:
         return
-    before, after = (each.model_dump(exclude=HARMLESS) for each in (stored.stage, stage))
-    changes = differences(before, after, f"stages.{folder.name}")
+    changed = changes(stored.stage, stage, folder, path=f"stages.{folder.name}", free=HARMLESS)
     if stored.stage.start_from != stage.start_from:
-        raise _another_run(folder.parent, changes, f", or remove {folder}")
-    if changes and not allow_changes:
-        raise _another_run(folder.parent, changes, ", or pass --allow-changes to go on with the new settings")
+        raise _another_run(folder.parent, changed, f", or remove {folder}")
+    if changed and not allow_changes:
+        raise _another_run(folder.parent, changed, ", or pass --allow-changes to go on with the new settings")
 
 
 def _initial_weights(recipe: Recipe) -> str | None:
@@ -77,7 +75,7 @@ def _initial_weights(recipe: Recipe) -> str | None:
     return weights_digest(recipe.initial_model) if recipe.initial_model else None
 
 
-def _another_run(out: Path, changes: list[str], alternative: str) -> MnmtError:
+def _another_run(out: Path, changed: list[str], alternative: str) -> MnmtError:
     return MnmtError(
-        f"{out} holds another run. Changed: {'; '.join(changes)}. Choose another output folder{alternative}."
+        f"{out} holds another run. Changed: {'; '.join(changed)}. Choose another output folder{alternative}."
     )

@@ -1,52 +1,22 @@
-"""What the interpreter cannot show: the compiled kernels, which needs no GPU, and their behaviour on one."""
+"""The loss on a card: its check at first use, its tuning, and what only a real one can show."""
 
-import collections
-import json
-import os
+import itertools
 import subprocess
 import sys
-from pathlib import Path
+import warnings
 
 import pytest
 import torch
 
-from mnmt.losses import crossconst_loss
+from mnmt.losses import cross_entropy, crossconst_loss, linear_cross_entropy
+from mnmt_kernels import checks
+from mnmt_kernels.terms import Terms
 from oracle import CROSSCONST, assert_matches, assert_near, expected, make_batch, run
 
 launch = pytest.importorskip("mnmt_kernels.gpu.launch")
+tuning = pytest.importorskip("mnmt_kernels.gpu.tuning")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(scope="module", params=["70", "80", "90"], ids="sm_{}".format)
-def compiled(request):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("triton_targets.py"), request.param]
-    kernels = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
-    assert {kernel["kernel"] for kernel in kernels} == {"summarize", "finish", "gradients"}
-    return kernels
-
-
-def test_no_register_spills(compiled):
-    assert [kernel for kernel in compiled if kernel["local_bytes"]] == []
-
-
-def test_a_new_batch_shape_compiles_nothing(compiled):
-    assert set(collections.Counter((kernel["case"], kernel["kernel"]) for kernel in compiled).values()) == {1}
-
-
-def test_unaligned_rows_still_move_16_bytes_at_a_time(compiled):
-    for kernel in compiled:
-        if kernel["kernel"] != "finish" and "transposed" not in kernel["case"]:
-            assert kernel["wide_loads"] >= 2, kernel
-            assert kernel["wide_stores"] >= 2 or kernel["kernel"] == "summarize", kernel
-
-
-def test_the_forward_loop_has_no_barrier_or_shuffle(compiled):
-    assert {(k["loops"], k["exchanges_in_loops"]) for k in compiled if k["kernel"] == "summarize"} == {(1, 0)}
-
-
-def test_only_the_small_kernel_asserts(compiled):
-    assert all(kernel["asserts"] == (kernel["kernel"] == "finish") for kernel in compiled)
 
 
 def test_few_rows_are_split_to_fill_the_card():
@@ -54,10 +24,135 @@ def test_few_rows_are_split_to_fill_the_card():
     assert launch.split(rows=4096, tiles=62, processors=132) == 1
 
 
+def test_auto_checks_each_variant_once_and_disturbs_nothing(as_on_a_card, monkeypatch):
+    checked, check = [], checks.check_loss
+    monkeypatch.setattr(checks, "check_loss", lambda *arguments: checked.append(check(*arguments)))
+    batches = [make_batch((rows, 37), torch.float16, as_on_a_card) for rows in (2, 3)]
+    before = torch.get_rng_state()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for (a, b, target), alpha in zip(batches, (0.25, 0.5), strict=True):
+            wanted = expected(a, b, target, ce_weights=(1, 0), kl_weights=(alpha, 0))
+            assert_matches(run(crossconst_loss, [a, b], target, alpha=alpha), wanted)
+        assert len(checked) == 1
+        with torch.inference_mode(), torch.autocast(as_on_a_card, torch.float16):
+            cross_entropy(a, target, label_smoothing=0.1, return_stats=True)
+        assert len(checked) == 2
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("fault", ["forward", "backward", "fused", "compiler"])
+def test_auto_leaves_a_wrong_kernel_with_one_warning(as_on_a_card, monkeypatch, fault):
+    def spoilt(kernel):
+        def call(rows, *others):
+            if fault == "compiler":
+                raise RuntimeError("ptxas fatal")
+            kernel(rows._replace(terms=rows.terms._replace(w0=1.01 * rows.terms.w0)), *others)
+
+        return call
+
+    name = "forward" if fault == "compiler" else fault
+    monkeypatch.setattr(launch, name, spoilt(getattr(launch, name)))
+    a, _, target = make_batch((3, 37), device=as_on_a_card)
+    identity = torch.eye(37, device=as_on_a_card)
+
+    def loss(a, target, **options):
+        if fault == "fused":
+            return linear_cross_entropy(a, identity, target, **options)
+        return cross_entropy(a, target, **options)
+
+    wanted = run(torch.nn.functional.cross_entropy, [a.double()], target)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches(run(loss, [a], target, backend="torch"), wanted)  # as the warning advises
+        assert not caught
+        for _ in range(2):
+            assert_matches(run(loss, [a], target), wanted)
+    (warning,) = caught
+    assert ("ptxas fatal" if fault == "compiler" else "the loss is off by") in str(warning.message)
+
+
+def test_the_loss_that_is_checked_needs_every_sum_of_the_real_one():
+    for weights in itertools.product([0.0, 1.0], repeat=5):
+        for stats, has_pair in itertools.product([False, True], repeat=2):
+            work = Terms(*weights).work(stats=stats, has_pair=has_pair)
+            assert Terms.needing(work).work(stats=stats) == work
+
+
+@pytest.mark.parametrize("kernel", ["_forward", "_backward", "_fused"])
+def test_tuning_is_on_scratch_by_vocabulary_and_dtype_and_is_kept(monkeypatch, tmp_path, kernel):
+    used, timed, real = [], [], getattr(launch, kernel)
+
+    def spy(rows, *others):
+        used.append(others[-1])
+        real(rows, *others)
+
+    def do_bench(launch_once, **_):
+        before = len(used)
+        launch_once()
+        timed.extend(used[before:])
+        return 1 if used[before:] == [4] else 2
+
+    monkeypatch.setattr(launch, kernel, spy)
+    monkeypatch.setattr(tuning.triton.testing, "do_bench", do_bench)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_chosen", {})
+    monkeypatch.setattr(tuning, "_MOST_ROWS", 1)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(tuning, "_can_time", lambda _: True)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a stand-in")
+
+    def call(rows, vocab, dtype=torch.float32):
+        a, _, target = make_batch((rows, vocab), dtype, DEVICE)
+        wanted = run(torch.nn.functional.cross_entropy, [a.double()], target)
+        identity = torch.eye(vocab, dtype=dtype, device=DEVICE)
+
+        def linear(a, target, **options):
+            return linear_cross_entropy(a, identity, target, **options)
+
+        actual = run(linear if kernel == "_fused" else cross_entropy, [a], target, backend="triton", **options)
+        assert_near(actual[1], wanted[1], 2**-9)
+        assert used[-1] == 4
+
+    options = {} if kernel == "_fused" else {"inplace": True}
+    call(1, 37)
+    call(3, 37)
+    tuning._chosen.clear()  # as in a new process
+    call(2, 37)
+    assert sorted(timed) == [4, 8, 16]
+    call(1, 38)
+    assert len(timed) == 6
+    if kernel != "_fused" or DEVICE == "cuda":  # a CPU widens the linear loss's float16
+        call(1, 38, torch.float16)
+        assert len(timed) == 9
+
+
+@needs_gpu
+def test_real_tuning_and_a_captured_linear_loss(monkeypatch):
+    monkeypatch.setattr(tuning, "_chosen", {})
+    hidden, weight = (torch.randn(rows, 64, device="cuda").half().requires_grad_() for rows in (300, 8003))
+    target = torch.randint(8003, (300,), device="cuda")
+
+    def step():
+        return run(linear_cross_entropy, [hidden, weight], target, drop_ignored=False)
+
+    step()
+    assert set(tuning._chosen.values()) <= set(tuning.WARPS)
+    assert tuning._chosen
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    target[::3] = -100
+    graph.replay()
+    for ours, eager in zip(replayed, step(), strict=True):
+        assert_near(ours, eager, 2**-10)
+
+
 @needs_gpu
 def test_no_host_synchronisation():
     a, b, target = make_batch((64, 1000), device="cuda")
     wanted = expected(a, b, target, **CROSSCONST)
+    for stats in (False, True):  # the first use of each checks the kernels, and reads that
+        crossconst_loss(a, b, target, return_stats=stats)
     torch.cuda.set_sync_debug_mode("error")
     try:
         actual = run(crossconst_loss, [a, b], target)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mnmt import losses
 from mnmt.losses import linear_consistency_loss, linear_cross_entropy, linear_crossconst_loss
-from mnmt_kernels import products
+from mnmt_kernels import backends, products
 from mnmt_kernels.linear_op import linear_loss, linear_loss_backward
 from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_near, run, textbook
 
@@ -177,6 +177,51 @@ def test_ignored_rows_reach_no_product(backend):
     assert_all_near(run(fused, tensors, target, backend=backend.name, **ALL_TERMS), wanted)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("rows", [6, 40], ids=["threads share blocks", "threads share rows"])
+def test_ignored_rows_may_stay_in_the_products(backend, reduction, rows):
+    rows = rows // 8 + 2 if backend.interpreted else rows
+    tensors, target = make_layer((rows,), device=backend.device)
+    upstream = torch.randn(rows).where(target.cpu() >= 0, math.nan) if reduction == "none" else None
+    options = {**ALL_TERMS, "label_smoothing": 0.1, "reduction": reduction}
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        actual = run(fused, tensors, target, upstream, backend=backend.name, drop_ignored=False, **options)
+    assert not {"aten::nonzero", "aten::item"} & {event.name for event in profiler.events()}
+    assert_all_near(actual, expected(tensors, target, upstream, **options))
+    assert all((gradient[target < 0] == 0).all() for gradient in actual[1:3])
+
+
+@pytest.mark.parametrize("vocab", [3, 9001])
+def test_one_kernel_gives_the_losses_the_stats_and_the_gradients(backend, monkeypatch, vocab):
+    (a, b, weight, bias), target = make_layer((20,), vocab=vocab, width=4, device=backend.device)
+    rows = slice(3 if backend.interpreted else None)
+    a, b, target = a[rows].requires_grad_(), b[rows], target[rows]
+    options = {**ALL_TERMS, "label_smoothing": 0.1, "return_stats": True}
+    wanted, wanted_stats = losses.consistency_loss(*(F.linear(x, weight, bias) for x in (a, b)), target, **options)
+    wanted_gradient = torch.autograd.grad(wanted, a)
+    if backend.name != "torch":
+        for name in ("forward", "backward"):
+            monkeypatch.setattr(backends.choose(backend.name, a.device, a.dtype), name, None)
+    loss, stats = fused(a, b, weight, bias, target, backend=backend.name, **options)
+    assert_all_near([loss, *torch.autograd.grad(loss, a)], [wanted, *wanted_gradient])
+    assert_all_near(vars(stats).values(), vars(wanted_stats).values(), floor=1.0)  # a KL may be all cancellation
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
+def test_a_kl_that_only_the_stats_want_stays_out_of_the_gradient(backend):
+    (a, b, weight, _), target = make_layer((4,), device=backend.device)
+    b[0] = math.inf
+    loss, stats = linear_crossconst_loss(
+        a.requires_grad_(), b, weight, target, alpha=0, return_stats=True, backend=backend.name
+    )
+    assert not stats.kl.isfinite()
+    assert_all_near([loss, *torch.autograd.grad(loss, a)], run(linear_cross_entropy_of(weight), [a], target))
+
+
+def linear_cross_entropy_of(weight):
+    return lambda hidden, target: F.cross_entropy(F.linear(hidden, weight), target)
+
+
 def test_a_non_finite_state_reaches_the_loss_scaler(backend):
     tensors, target = make_layer((4,), device=backend.device)
     tensors[1][2, 0] = math.inf
@@ -273,7 +318,7 @@ def test_compiles_once_for_any_number_of_rows(compiler, reduction):
 @pytest.mark.parametrize("summed", [False, True])
 def test_opcheck(backend, summed):
     tensors, target = make_layer((2,), vocab=20, device=backend.device)
-    settings = (target, [1.0, 0.5, 0.25, 0.1, 0.1], -100, False, torch.float32, SMALL, backend.name)
+    settings = (target, [1.0, 0.5, 0.25, 0.1, 0.1], -100, summed, False, torch.float32, SMALL, backend.name)
     upstream = torch.rand(() if summed else 2, device=backend.device)
     results = [
         torch.library.opcheck(linear_loss_backward, (*tensors, *settings, [True] * 4, upstream)),
@@ -312,21 +357,32 @@ def test_the_work_in_matrix_products(options, live, row_products):
     assert sum(left[0] * left[1] * right[1] for left, right, *_ in shapes) == row_products * 15 * 16 * 301
 
 
+def peak_memory(events, outside_products):
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    skipped = [e for e in events if outside_products and e.name() in ("aten::mm", "aten::addmm")]
+    peak = total = 0
+    for moment, change in changes:
+        if not any(e.start_ns() <= moment <= e.end_ns() for e in skipped):
+            peak = max(peak, total, total + change)
+        total += change
+    return peak
+
+
 @pytest.mark.parametrize("name", ["cpu", "torch"])
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(torch.float32, ""), (torch.bfloat16, ""), (torch.bfloat16, "half")], ids=str
 )
 @pytest.mark.parametrize("rows", [100, 1000])
 def test_memory_stays_within_the_budget(request, name, dtype, precision, rows):
+    is_forced = precision == "half" and products.product_dtype(torch.device("cpu"), dtype) != dtype
     if precision == "half":
         request.getfixturevalue("half_products")
     tensors, target = make_layer((rows,), vocab=4000, width=32, dtype=dtype)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run(fused, tensors, target, backend=name, memory_budget=2**21, **ALL_TERMS)
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    peak = max(itertools.accumulate(change for _, change in changes))
+    # On a chip without bfloat16 instructions, torch's product may take a float32 copy of its result. mnmt never asks
+    # for such a product there, so where this test forces one, what it takes and gives back as it runs is not counted.
+    peak = peak_memory(profiler.profiler.kineto_results.events(), outside_products=is_forced)
     beyond_gradients = peak - 4 * sum(x.numel() for x in tensors)
     assert 2**19 < beyond_gradients <= 2**21 + 64 * rows
 
@@ -356,6 +412,7 @@ def test_bad_argument(change, error, message):
 def test_no_host_synchronisation_without_an_ignore_index():
     tensors, target = make_layer(dtype=torch.float16, device="cuda")
     target = target.abs()
+    run(fused, tensors, target, ignore_index=None, **CROSSCONST)  # the first use checks the kernel, and reads that
     torch.cuda.set_sync_debug_mode("error")
     try:
         actual = run(fused, tensors, target, ignore_index=None, memory_budget=SMALL // 3, **CROSSCONST)

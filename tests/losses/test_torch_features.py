@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from mnmt.losses import CrossConSTLoss, consistency_loss, crossconst_loss
-from mnmt_kernels.logits_op import loss_rows, loss_rows_backward
+from mnmt_kernels.logits_op import row_gradients, row_losses
 from oracle import ALL_TERMS, CROSSCONST, assert_matches, assert_near, expected, make_batch, run
 
 
@@ -17,9 +17,9 @@ from oracle import ALL_TERMS, CROSSCONST, assert_matches, assert_near, expected,
 def test_opcheck(backend, paired):
     a, b, target = make_batch((2, 3, 21), device=backend.device)
     b, terms = (b, [1.0, 0.5, 0.25, 0.1, 0.1]) if paired else (None, [1.0, 0.0, 0.0, 0.0, 0.1])
-    losses, saved = loss_rows(a, b, target, terms, -100, True, False, backend.name)
+    losses, saved = row_losses(a, b, target, terms, -100, True, False, backend.name)
     backward = (a, b, target, saved, torch.rand_like(losses), terms, True, paired, backend.name)
-    assert set(torch.library.opcheck(loss_rows_backward, backward).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(row_gradients.registered, backward).values()) == {"SUCCESS"}
     forward = (
         a.requires_grad_(),
         b if b is None else b.requires_grad_(),
@@ -30,7 +30,7 @@ def test_opcheck(backend, paired):
         False,
         backend.name,
     )
-    assert set(torch.library.opcheck(loss_rows, forward).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(row_losses.registered, forward).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,21 @@
-"""Runs `mnmt` with a fault planted in it: python faulty.py kill|memory ARGUMENTS..."""
+"""Runs `mnmt` with a fault planted in it: python faulty.py kill|memory|graphs ARGUMENTS..."""
 
 import itertools
 import os
 import signal
 import sys
+from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from mnmt.cli.main import main
-from mnmt.training.objective import Objective
+from mnmt.training import graphs, update
 
-save, forward, calls = safetensors.torch.save_file, Objective.forward, itertools.count(1)
+sys.path.append(str(Path(__file__).parents[1]))
+from emulated_graphs import Recorder
+
+save, forward, calls = safetensors.torch.save_file, update.forward, itertools.count(1)
 
 
 def die_halfway_through_a_checkpoint(tensors, path, metadata):
@@ -21,14 +25,24 @@ def die_halfway_through_a_checkpoint(tensors, path, metadata):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run_out_of_memory_on_rank_1(self, *arguments):
-    if os.environ["RANK"] == "1" and self.training and next(calls) == 4:
+def run_out_of_memory_on_rank_1(*arguments):
+    if os.environ["RANK"] == "1" and next(calls) == 4:
         raise torch.OutOfMemoryError("planted")
-    return forward(self, *arguments)
+    return forward(*arguments)
 
 
-if sys.argv.pop(1) == "kill":
+class FailsOnceOnRank1(Recorder):
+    def capture(self, step):
+        if os.environ["RANK"] == "1" and next(calls) == 3:
+            raise RuntimeError("planted")
+        return super().capture(step)
+
+
+fault = sys.argv.pop(1)
+if fault == "kill":
     safetensors.torch.save_file = die_halfway_through_a_checkpoint
+elif fault == "memory":
+    update.forward = run_out_of_memory_on_rank_1
 else:
-    Objective.forward = run_out_of_memory_on_rank_1
+    graphs.recorder_for = FailsOnceOnRank1
 main()

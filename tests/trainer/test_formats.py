@@ -42,6 +42,66 @@ def test_text_and_round_v1_resume(tmp_path):
     assert [line["loss"] for line in log(out / "round-1/training/model")] == pytest.approx(wanted, rel=1e-4)
 
 
+def half_done_criss(tmp_path):
+    """The same run, stopped after the second of its round's three updates."""
+    out = shutil.copytree(V1 / "criss/run", tmp_path / "run")
+    return shutil.copytree(V1 / "criss/half-trained", out, dirs_exist_ok=True)
+
+
+def assert_it_finishes(out, *overrides):
+    run_criss(mnmt.load_recipe(V1 / "criss/recipe.toml", overrides), out, "cpu", False)
+    wanted = json.loads((V1 / "criss/expected.json").read_text(encoding="utf-8"))["losses"]
+    lines = log(out / "round-1/training/model")
+    assert [line["loss"] for line in lines] == pytest.approx(wanted, rel=1e-4)
+    assert lines[:2] == log(V1 / "criss/half-trained/round-1/training/model")  # so they were not trained again
+
+
+def test_a_round_v1_resumes_in_the_middle_of_its_training(tmp_path):
+    assert_it_finishes(half_done_criss(tmp_path), 'training.plain=["attention"]')
+
+
+#: Of every kind of settings, some keys that the fixture has at their defaults.
+LATER_KEYS = {"power", "span", "both_ways", "join", "vocab_type", "k", "length_penalty", "scale_embedding"}
+
+
+def without_later_keys(value):
+    if isinstance(value, dict):
+        kept = {key: each for key, each in value.items() if key not in LATER_KEYS}
+        return {key: each if key == "shards" else without_later_keys(each) for key, each in kept.items()}
+    return list(map(without_later_keys, value)) if isinstance(value, list) else value
+
+
+def test_a_setting_that_is_newer_than_a_run_does_not_stop_it(tmp_path, monkeypatch):
+    out, unstamp = half_done_criss(tmp_path), storage.unstamp
+    monkeypatch.setattr(storage, "unstamp", lambda *arguments: without_later_keys(unstamp(*arguments)))
+    with pytest.raises(MnmtError, match=r"round 1 .* Changed: criss.k: 4 → 5; criss.training.power: 1.0 → 2.0\."):
+        assert_it_finishes(out, "criss.k=5", "criss.training.power=2")
+    scored = (out / "round-0/round.json").stat().st_mtime_ns
+    assert_it_finishes(out)
+    assert (out / "round-0/round.json").stat().st_mtime_ns == scored
+
+
+def test_a_later_release_migrates_every_format_step_by_step(tmp_path, monkeypatch):
+    migrated = set()
+
+    def steps(kind):
+        def to_2(content):
+            return {"nested": content}
+
+        def to_3(content):
+            migrated.add(kind)
+            return content["nested"]
+
+        return [to_2, to_3]
+
+    monkeypatch.setattr(storage, "MIGRATIONS", {kind: steps(kind) for kind in storage.MIGRATIONS})
+    out = half_done_criss(tmp_path)
+    assert_it_finishes(out)
+    assert migrated == {"recipe", "run", "data", "model", "checkpoint", "text", "round"}
+    assert json.loads((out / "run.json").read_text(encoding="utf-8"))["version"] == 3
+    assert storage.migrate("scores", {"nested": {"bleu": 1}}, 2, "scores.json") == {"bleu": 1}
+
+
 def test_monolingual_data_v1_trains(tmp_path):
     out = shutil.copytree(V1 / "criss/run", tmp_path / "run")
     shutil.rmtree(out / "round-1")

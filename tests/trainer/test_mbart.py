@@ -19,7 +19,10 @@ from mnmt.model.export import export
 from mnmt.model.folder import Model
 from mnmt.model.mbart import export_mbart, import_mbart
 from mnmt.model.tags import tagged_source
-from mnmt.training.objective import Objective, make_batch
+from mnmt.training import objectives
+from mnmt.training.batch import Passes
+from mnmt.training.examples import Example
+from mnmt.training.forward import forward, output_layer
 from mnmt.training.recipe import Stage, parse_recipe
 from oracle import assert_near, textbook
 from tiny import RECIPE
@@ -76,18 +79,19 @@ def their_logits(folder, sources, targets, source="de_DE"):
     return model(**batch).logits[counted], batch.labels[counted]
 
 
-def our_batch(model, sources, targets, objective="ce"):
+def our_batch(model, sources, targets, stage):
     vocabulary = model.vocabulary
     pairs = zip(vocabulary.encode(sources), vocabulary.encode(targets), strict=True)
-    examples = [(vocabulary.tag("de"), vocabulary.tag("en_XX"), x, y) for x, y in pairs]
-    return make_batch(examples, objective, model.card.model.tags, CPU)
+    examples = [Example(vocabulary.tag("de"), vocabulary.tag("en_XX"), x, y) for x, y in pairs]
+    passes = Passes(examples, objectives.named(stage.objective)(stage), model.card.model.tags)
+    return passes.batch(passes.least_shape(0), normalizer=1)
 
 
 def our_logits(folder, sources, targets):
     model = Model.load(folder)
-    batch = our_batch(model, sources, targets)
-    states = model.network(batch.source, batch.previous)
-    return model.network.logits(states if batch.predicting is None else states[batch.predicting]), batch.target
+    (group,) = our_batch(model, sources, targets, Stage()).groups
+    counted = group.target >= 0
+    return model.network.logits(model.network(group.source, group.previous)[counted]), group.target[counted]
 
 
 def test_tokens_match(checkpoint, imported, corpus):
@@ -108,8 +112,9 @@ def test_logits_match(checkpoint, imported, corpus):
 
 def test_crossconst_copies_the_target_under_its_own_tag(checkpoint, imported, corpus):
     model, german, english = Model.load(imported), lines_of(corpus, "de"), lines_of(corpus, "en")
-    objective = Objective(model.network, Stage(objective="crossconst", alpha=2, label_smoothing=0))
-    loss, _ = objective(our_batch(model, german, english, "crossconst"), 1)
+    stage = Stage(objective="crossconst", alpha=2, label_smoothing=0)
+    output = output_layer(model.network.embedding.weight, model.network.output_bias, stage)
+    loss = forward(model.network, output, our_batch(model, german, english, stage)).loss
     (a, target), (b, _) = their_logits(checkpoint, german, english), their_logits(checkpoint, english, english, "en_XX")
     wanted = textbook(a.double(), b.double(), target, ce_weights=(1, 0), kl_weights=(2, 0), normalizer=1)
     assert_near(loss, wanted, 1e-5)

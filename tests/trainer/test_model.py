@@ -6,11 +6,16 @@ import torch
 from torch import nn
 
 from mnmt.data.vocabulary import EOS
-from mnmt.model.dropout import dropout
+from mnmt.devices import to_device
 from mnmt.model.linear import linear
-from mnmt.model.transformer import ModelSettings, Transformer
-from mnmt.training.objective import Objective, make_batch
+from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.training import objectives
+from mnmt.training.batch import Passes
+from mnmt.training.examples import Example
+from mnmt.training.forward import forward, output_layer
 from mnmt.training.recipe import Stage
+from mnmt.training.shapes import Shape
+from mnmt_kernels import backends
 from oracle import assert_near, textbook
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -24,6 +29,31 @@ def make_network(norm, dropout=0.0):
         for parameter in network.parameters():
             parameter += 0.1 * torch.randn_like(parameter)  # biases and norms too
     return network.to(DEVICE)
+
+
+@pytest.fixture(params=["kernels", "plain"])
+def route(request):
+    """mnmt's kernels on packed sentences, or torch's on padded ones."""
+    name = backends.native(DEVICE) if request.param == "kernels" else "torch"
+    is_v100 = DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+    return Backends(add_norm=name, attention="torch" if is_v100 else name)
+
+
+def run_batch(network, stage, route, filler=0):
+    """The objective's result on EXAMPLES, with that many spare rows in each pass, and spare sentences and slots."""
+    network.backends = route
+    examples = [Example(0, tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
+    passes = Passes(examples, objectives.named(stage.objective)(stage), "target")
+    least = passes.least_shape(0 if route.attention == "torch" else 99)
+    rows = (tuple(count + filler for count in side) for side in least[:2])
+    shape = Shape(*rows, *(size + filler if size else 0 for size in least[2:]))
+    batch = to_device(passes.batch(shape, normalizer=1, dropout=np.random.default_rng(0)), DEVICE)
+    assert batch.tokens == 12
+    return forward(network, output_layer(network.embedding.weight, None, stage), batch)
+
+
+def gradient(loss, network):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, network.parameters())])
 
 
 def plain_logits(network, source, y):
@@ -62,7 +92,7 @@ def plain_logits(network, source, y):
     return finish(network.decoder_norm, x) @ network.embedding.weight.double().T
 
 
-@pytest.mark.usefixtures("_either_attention")
+@pytest.mark.parametrize("filler", [0, 5])
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize(
     ("settings", "ce_weights", "kl_weights"),
@@ -74,10 +104,9 @@ def plain_logits(network, source, y):
     ],
     ids=str,
 )
-def test_loss_and_gradients(norm, settings, ce_weights, kl_weights):
+def test_loss_and_gradients(route, filler, norm, settings, ce_weights, kl_weights):
     network, stage = make_network(norm), Stage(**settings)
-    examples = [(0, tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
-    loss, sums = Objective(network, stage)(make_batch(examples, stage.objective, "target", DEVICE), 7)
+    loss = run_batch(network, stage, route, filler).loss / 7
 
     a = torch.cat([plain_logits(network, [tag, *x, EOS], y) for tag, x, y in EXAMPLES])
     b = (
@@ -91,30 +120,34 @@ def test_loss_and_gradients(norm, settings, ce_weights, kl_weights):
         label_smoothing=0.1, smoothing="fairseq", normalizer=7,
     )  # fmt: skip
     assert_near(loss, wanted, 3e-6)
-    assert sums[-1] == 12
-    ours, theirs = (
-        torch.cat([g.flatten() for g in torch.autograd.grad(x, network.parameters())]) for x in (loss, wanted)
-    )
-    assert_near(ours, theirs, 1e-5)
+    assert_near(gradient(loss, network), gradient(wanted, network), 1e-5)
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5])
-@pytest.mark.parametrize("residual", [False, True])
-def test_dropout(rate, residual):
-    x = torch.ones(100_001, 5, device=DEVICE)
-    y = dropout(x, rate, plus=2 * x) - 2 if residual else dropout(x, rate)
-    assert (y == 0).float().mean(0).tolist() == pytest.approx([rate] * 5, abs=0.007)  # four standard deviations
-    assert y.max().item() == pytest.approx(1 / (1 - rate), rel=1e-4)
+@pytest.mark.parametrize("norm", ["pre", "post"])
+def test_with_dropout_neither_filler_nor_the_route_changes_a_loss_or_a_gradient(route, norm):
+    network, stage = make_network(norm, dropout=0.3), Stage(objective="crossconst")
+    bare, filled = run_batch(network, stage, Backends("torch", "torch")), run_batch(network, stage, route, filler=70)
+    assert_near(filled.loss, bare.loss, 3e-6)
+    assert_near(gradient(filled.loss, network), gradient(bare.loss, network), 1e-5)
+    assert_near(*(torch.stack(list(each.terms.values())) for each in (filled, bare)), 3e-6)
 
 
-def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected():
+def test_filler_gets_a_gradient_of_exactly_zero(route):
+    network, found = make_network("post", dropout=0.3), []
+    network.embedding.register_forward_hook(lambda _, inputs, rows: found.append((inputs[0] == 0, rows)))
+    loss = run_batch(network, Stage(objective="rdrop"), route, filler=5).loss
+    for is_filler, rows in found:
+        (of_rows,) = torch.autograd.grad(loss, rows, retain_graph=True)
+        assert torch.equal((of_rows == 0).all(1), is_filler)
+        assert is_filler.sum() == 10
+
+
+def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected(route):
     network, rows = make_network("pre", dropout=0.3), set()
     for module in network.modules():
         if isinstance(module, nn.Linear | nn.LayerNorm):
             module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1]))
-    examples = [(0, *example) for example in EXAMPLES]
-    _, sums = Objective(network, Stage(objective="rdrop"))(make_batch(examples, "rdrop", "target", DEVICE), 1)
-    assert sums[2] > 0.1
+    assert run_batch(network, Stage(objective="rdrop"), route).terms["kl"] > 0.1
     assert rows == {(2 * 13,), (2 * 12,)}
 
 

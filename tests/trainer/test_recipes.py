@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import mnmt
@@ -29,13 +30,17 @@ ROOT = Path(__file__).parents[2]
         ("training.learning_rat=1", "training: unknown key 'learning_rat'; did you mean 'learning_rate'"),
         ("stages.second.alfa=1", "stages.second: unknown key 'alfa'; did you mean 'alpha'"),
         ("stages.secnod.alpha=1", "names no stage of this recipe, which has first, second"),
-        ("stages.first.alpha=1", 'stages.first sets alpha .* objective = "ce"'),
+        ("stages.first.alpha=1", 'stages.first sets alpha, which objective = "ce" does not use'),
+        ("stages.second.objective=ce training.stop_gradient=true", "training sets stop_gradient, which"),
         ("stages.first.start_from=second", "'second' is not an earlier stage"),
         ("stages.first.updates=many", r"stages.first.updates: .*integer.*\(got 'many'\)"),
         ("model.heads=3", "multiple of heads = 3"),
         ('data.train.0.pairs=["en-pt-BR"]', "data.train.0.pairs.0: a pair is two different languages"),
         ("data.train.0.files=train.en", "needs {lang}"),
         ("data.train.5.files=x", "names no key"),
+        ("training.plain=graphs", r'plain: .*such as \["a", "b"\]'),
+        ("stages.first.objective=simcut", "objective: Input should be one of 'ce', 'crossconst', 'rdrop'"),
+        ("version=0", "version 0.*a whole number from 1"),
         ("version=2", "version 2"),
         ("stages.second=3", "stages.second: .*valid dictionary"),
         ("stages.first.denoising=0.5", "stages.first has denoising = 0.5, so it needs data.monolingual"),
@@ -80,9 +85,9 @@ def test_built_in_recipes_are_listed_printed_and_found_by_name(tmp_path, monkeyp
 
 def test_schedules():
     inverse = Stage(learning_rate=1.0, warmup=4)
-    assert [learning_rate(inverse, update) for update in (1, 4, 16, 400)] == [0.25, 1, 0.5, 0.1]
+    assert learning_rate(inverse, torch.tensor([1, 4, 16, 400]).double()).tolist() == [0.25, 1, 0.5, 0.1]
     linear = Stage(learning_rate=1.0, warmup=2, updates=5, schedule="polynomial")
-    assert [learning_rate(linear, update) for update in range(1, 6)] == [0.5, 1, 0.75, 0.5, 0.25]
+    assert learning_rate(linear, torch.arange(1, 6).double()).tolist() == [0.5, 1, 0.75, 0.5, 0.25]
 
 
 @pytest.mark.parametrize("name", ["multi30k", "iwslt17", "pc32"])

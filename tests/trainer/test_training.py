@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mnmt
 from mnmt import MnmtError, storage
 from mnmt.training import checkpoint, loop, run_folder
-from mnmt.training.objective import Objective
+from mnmt.training.weights import Weights
 from oracle import assert_near
 from tiny import MNMT, TWO_RANKS, log, make_recipe, run, state, train_arguments
 
@@ -102,14 +102,13 @@ def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
 
 @pytest.mark.parametrize(("precision", "message"), [("fp32", "is nan at update 4"), ("fp16", "loss scale collapsed")])
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(corpus, tmp_path, monkeypatch, precision, message):
-    forward, calls = Objective.forward, iter(range(10**6))
+    add_gradient, calls = Weights.add_gradient, iter(range(10**6))
 
-    def spoil(self, batch, normalizer):
-        loss, sums = forward(self, batch, normalizer)
-        return loss * math.nan if self.training and next(calls) >= 3 else loss, sums
+    def spoil(self, loss, factor):
+        add_gradient(self, loss * math.nan if next(calls) >= 3 else loss, factor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Objective, "forward", spoil)
+        patch.setattr(Weights, "add_gradient", spoil)
         with pytest.raises(MnmtError, match=f"{message}.*lower learning_rate"):
             train(corpus, tmp_path, f"training.precision={precision}")
     assert checkpoint.read_header(tmp_path / "first").progress.update == 2
@@ -132,14 +131,21 @@ def test_half_precision_follows_float32_and_resumes(corpus, tmp_path, precision)
 
 
 def test_an_overflow_skips_the_update_and_halves_the_scale(corpus, tmp_path, monkeypatch):
-    backward, factors = loop.Optimizer.backward, iter([1, math.inf])
-    monkeypatch.setattr(loop.Optimizer, "backward", lambda self, loss: backward(self, loss * next(factors, 1)))
+    add_gradient, factors = Weights.add_gradient, iter([1, math.inf])
+    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, by: add_gradient(self, loss * next(factors, 1), by))
     train(corpus, tmp_path, "training.precision=fp16", stages=["first"])
     assert [(line["update"], line["loss_scale"]) for line in log(tmp_path / "first")[:3]] == [
         (1, 2**16),
         (2, 2**15),
         (3, 2**15),
     ]
+
+
+def test_one_bad_update_between_log_lines_is_still_named(corpus, tmp_path, monkeypatch):
+    add_gradient, factors = Weights.add_gradient, iter([1, 1, math.nan])
+    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, by: add_gradient(self, loss * next(factors, 1), by))
+    with pytest.raises(MnmtError, match="is nan at update 3"):
+        train(corpus, tmp_path, *(f"training.{event}_every=6" for event in ("log", "validate", "save")))
 
 
 def test_clipping(corpus, tmp_path):
@@ -154,8 +160,8 @@ def test_clipping(corpus, tmp_path):
 
 def test_early_stopping_keeps_the_best(corpus, tmp_path, monkeypatch):
     losses = iter([5.0, 4.0, 4.5, 3.0, 3.5, 3.2, 1.0])
-    per_token = loop._per_token
-    monkeypatch.setattr(loop, "_per_token", lambda totals: per_token(totals) | {"ce": next(losses)})
+    measure = loop.validation_losses
+    monkeypatch.setattr(loop, "validation_losses", lambda *x: measure(*x) | ({} if x[-1] else {"ce": next(losses)}))
     settings = ["updates=99", "patience=2", "validate_every=1", "log_every=1000", "keep_snapshots=9"]
     train(corpus, tmp_path, *(f"training.{setting}" for setting in settings), stages=["first"])
     progress = checkpoint.read_header(tmp_path / "first").progress
@@ -247,6 +253,13 @@ def test_the_best_is_scored_again_when_the_smoothing_changes(corpus, unbroken, t
     before, after = (checkpoint.read_header(folder / "first").progress for folder in (unbroken, out))
     assert after.best_loss > before.best_loss
     assert after.best_update > before.best_update
+
+
+def test_scoring_the_best_again_leaves_the_last_weights_to_train_on(corpus, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.copy(out / "second" / "weights.safetensors", out / "first")  # as if the best were not the last
+    train(corpus, out, "training.label_smoothing=0.6", allow_changes=True, stages=["first"])
+    assert torch.equal(state(out / "first"), state(unbroken / "first"))
 
 
 def test_ruined_weights_are_not_saved_and_a_shortened_stage_still_leaves_a_model(corpus, tmp_path):

@@ -12,7 +12,6 @@ from mnmt_kernels.terms import Work
 PAIRED, STATS = tl.constexpr(Work.PAIRED), tl.constexpr(Work.STATS)
 SMOOTH_A, SMOOTH_B = tl.constexpr(Work.SMOOTH_A), tl.constexpr(Work.SMOOTH_B)
 KL_AB, KL_BA = tl.constexpr(Work.KL_AB), tl.constexpr(Work.KL_BA)
-THREADS = tl.constexpr(256)  # in a program that reads logits
 MINUS_INF = tl.constexpr(float("-inf"))
 
 #: Arguments that change with the batch. None is specialised, so a new number of rows compiles nothing.

@@ -1,0 +1,180 @@
+"""The training update: its speed against transformers and against an earlier release, and what it asks of a GPU."""
+
+import collections
+import contextlib
+import io
+import itertools
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import mnmt
+import peers
+from counting import HostReads, Operators
+from measure import DEVICE, OURS, Contender
+from mnmt.data.batching import Position
+from mnmt.data.prepared import PreparedData
+from mnmt.data.vocabulary import EOS, PAD
+from mnmt.devices import autocast
+from mnmt.model.folder import Card, Model
+from mnmt.training.feed import Feed
+from mnmt.training.recipe import Stage
+from mnmt.world import World
+from translation import SIZES, make_models, padded
+from updates import TAG, Training, pairs_of_each_batch
+
+ROOT = Path(__file__).parents[1]
+EARLIER = "93bc083"  # the last release before fixed shapes and the layer kernels
+CROSSCONST = {"objective": "crossconst", "alpha": peers.ALPHA, "smoothing": "torch"}
+
+
+@pytest.fixture
+def multi30k(request):
+    if not (folder := request.config.getoption("--multi30k")):
+        pytest.skip("needs --multi30k=FOLDER")
+    return folder
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_against_transformers(race, shrink, name):
+    size = SIZES[name]
+    small = size.settings.width < 512
+    batch_tokens = shrink(4096 if DEVICE == "cuda" else 2048 if small else 1024)
+    count = 20 if DEVICE == "cuda" else 8 if small else 1
+    stage = Stage(**CROSSCONST, batch_tokens=batch_tokens)
+    network, model = make_models(size)
+    ours = Training(network, size, stage)
+
+    batches = pairs_of_each_batch(size, batch_tokens)
+    adam = torch.optim.AdamW(model.parameters(), lr=1e-6, betas=stage.betas, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=ours.dtype == torch.float16)
+
+    def theirs():
+        for pairs in itertools.islice(batches, count):
+            source = padded([([TAG], x, [EOS]) for x, _ in pairs] + [([TAG], y, [EOS]) for _, y in pairs])
+            previous = padded([([EOS], y) for _, y in pairs] * 2)
+            target = padded([(y, [EOS]) for _, y in pairs], peers.IGNORE)
+            with autocast(torch.device(DEVICE), ours.dtype):
+                logits = model(source, source != PAD, previous, use_cache=False).logits
+                loss = peers.textbook(*logits.flatten(0, 1).chunk(2), target.flatten())
+            scaler.scale(loss).backward()
+            scaler.step(adam)
+            scaler.update()
+            adam.zero_grad()
+
+    contenders = {OURS: Contender(lambda: ours.run(count)), "transformers": Contender(theirs)}
+    notes = {}
+    if DEVICE == "cuda":
+        eager = Training(make_models(size)[0], size, stage.model_copy(update={"plain": ["graphs"]}))
+        contenders["mnmt without graphs"] = Contender(lambda: eager.run(count))
+        ours.run(10 * count)  # to capture its shapes
+        notes = {"The card's busy share": f"{ours.busy_share(count):.0%}"}
+        assert ours.updater.graphs.recorder is not None, "a capture failed"
+    sample = itertools.islice(pairs_of_each_batch(size, batch_tokens), 100)
+    tokens = count * np.mean([sum(len(y) + 1 for _, y in pairs) for pairs in sample])
+    case = f"{name}, {str(ours.dtype)[6:]}, {count} × {batch_tokens} tokens"
+    race("CrossConST updates", case, contenders, tokens=tokens, notes=notes)
+
+
+def earlier_release():
+    """Its checkout, which is built the first time."""
+    folder = ROOT / "build" / "baseline" / EARLIER
+    if not list(folder.glob("kernels/mnmt_kernels/_native*.so")):
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", EARLIER])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+        subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("stage", ["pretrained", "final"])
+def test_against_an_earlier_release(race, multi30k, stage, tmp_path):
+    """Each release trains in a process of its own, and waits while the other has its turn."""
+    updates = 100 if DEVICE == "cuda" else 2
+
+    def start(root, out):
+        command = [sys.executable, ROOT / "bench" / "turns.py", multi30k, out, stage, str(updates)]
+        environment = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{root / 'kernels'}"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = processes.enter_context(subprocess.Popen(command, env=environment, **pipes))
+
+        def wait():
+            assert Path(process.stdout.readline().strip()) == root / "mnmt" / "__init__.py"
+
+        def turn():
+            print(file=process.stdin, flush=True)
+            wait()
+
+        wait()
+        return Contender(turn)
+
+    with contextlib.ExitStack() as processes:
+        contenders = {OURS: start(ROOT, tmp_path / "ours"), EARLIER: start(earlier_release(), tmp_path / "earlier")}
+        race.times_only("The multi30k recipe", f"{stage}, {updates} updates", contenders, rounds=8 * race.rounds)
+
+
+def test_noise(race, shrink):
+    """The smallest model, whose update hides the least."""
+    size = SIZES["Multi30k size"]
+    stage = Stage(denoising=1.0, batch_tokens=shrink(2048))
+    ours, host = (Training(make_models(size)[0], size, stage) for _ in range(2))
+    contenders = {
+        OURS: Contender(lambda: ours.run(8)),
+        "noising and packing alone": Contender(lambda: [host.feed.next_update() for _ in range(8)]),
+    }
+    race("Denoising updates", f"Multi30k size, {str(ours.dtype)[6:]}, 8 × {stage.batch_tokens} tokens", contenders)
+
+
+@pytest.mark.parametrize("plain", [[], ["attention"]], ids=["kernels", "v100"])
+def test_calls(race, plain):
+    """A CPU makes the same calls as a GPU does without graphs, and no call depends on the size of the batch."""
+    size = SIZES["Transformer-base"]
+    stage = Stage(**CROSSCONST, batch_tokens=16, precision="fp16", clip=1, plain=[*plain, "graphs"])
+    training = Training(make_models(size)[0], size, stage)
+    training.run(1)
+    (batch,) = training.feed.next_update()
+    with HostReads() as reads, Operators() as operators:
+        training.updater.update([batch], training.world)
+    counts = {"Operator calls": operators.calls.total(), "Casts among them": operators.calls["_to_copy"]}
+    case = "with torch's attention, as on a V100" if plain else "with mnmt's attention"
+    race.counts("One CrossConST update of Transformer-base in fp16", case, counts | {"Host reads": reads.count})
+
+
+@pytest.mark.parametrize("longest_unpadded", [128, 0], ids=["kernels", "v100"])
+def test_shapes(race, multi30k, tmp_path, longest_unpadded):
+    recipe = mnmt.load_recipe("multi30k", [f"data.folder={multi30k}"])
+    mnmt.prepare(recipe, tmp_path)
+    data = PreparedData(tmp_path / "data")
+    card = Card(model=recipe.model, max_length=recipe.data.max_length, directions=[], decoding=recipe.decoding)
+    shapes = collections.defaultdict(set)
+    rows = filler = 0
+    for name, stage in recipe.stages.items():
+        feed = Feed(
+            data.streams("train"),
+            Model.new(card, data.vocabulary),
+            stage,
+            World(torch.device("cpu")),
+            seed=recipe.seed,
+            temperature=recipe.data.temperature,
+            start=Position(),
+            longest_unpadded=longest_unpadded,
+        )
+        for _ in range(stage.updates):
+            (batch,) = feed.next_update()
+            (group,) = batch.groups
+            shapes[name].add(batch.shape)
+            rows += batch.shape.rows
+            filler += sum((side.sentences.owners < 0).sum().item() for side in (group.source, group.previous))
+    counts = {
+        "Most shapes in a stage": max(map(len, shapes.values())),
+        "Shapes in all three": len(set().union(*shapes.values())),
+        "Filler": f"{filler / rows:.1%}",
+    }
+    case = "with mnmt's attention" if longest_unpadded else "with torch's attention, as on a V100"
+    race.counts("Every batch of the multi30k recipe", case, counts)

@@ -1,0 +1,33 @@
+// The product's loops, for each instruction set. They are apart from the other float loops because their tile needs
+// every register, and spills under MNMT_INTERLEAVE.
+#include "simd/prelude.h"
+
+namespace mnmt::portable {
+namespace product {
+constexpr int kLanes = 4;
+#include "simd/matmul_loops.h"
+}  // namespace product
+MultiplyBlock block_multiplier() { return product::multiply_block; }
+}  // namespace mnmt::portable
+
+#ifdef __x86_64__
+MNMT_BEGIN_TARGET("avx2,fma,f16c")
+namespace mnmt::avx2 {
+namespace product {
+constexpr int kLanes = 8;
+#include "simd/matmul_loops.h"
+}  // namespace product
+MultiplyBlock block_multiplier() { return product::multiply_block; }
+}  // namespace mnmt::avx2
+MNMT_END_TARGET
+
+MNMT_BEGIN_TARGET(MNMT_AVX512("avx512f"))
+namespace mnmt::avx512 {
+namespace product {
+constexpr int kLanes = 16;
+#include "simd/matmul_loops.h"
+}  // namespace product
+MultiplyBlock block_multiplier() { return product::multiply_block; }
+}  // namespace mnmt::avx512
+MNMT_END_TARGET
+#endif

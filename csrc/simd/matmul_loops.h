@@ -1,0 +1,164 @@
+// One block of a float32 product. Included inside an instruction set's namespace, after kLanes.
+//
+// A tile of kProductRows × kStep sums stays in registers. For each term, it loads one step of the right factor, which
+// was packed into panels [depth, kStep], and one element of the left factor for each row.
+
+#include "simd/vectors.h"
+
+// Gives b where either is NaN.
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+#include "simd/steps.h"
+
+constexpr int kProductRows = kLanes == 16 ? 12 : 6;
+
+// Terms that go to one panel before the next has its turn. The panels lie a power of two apart, so one term at a time
+// would have them evict each other from the cache.
+constexpr int kPackedTogether = 8;
+
+inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+// `from` [depth, columns] into panels [depth, kStep], the last one padded with zeros.
+[[gnu::noinline]] inline void pack_right(Factor from, int depth, int columns, float* panels) {
+  if (from.column_stride == 1) {
+    for (int first = 0; first < depth; first += kPackedTogether)
+      for (int j = 0; j < columns; j += kStep)
+        for (int k = first; k < least(first + kPackedTogether, depth); ++k) {
+          const float* row = from.data + k * from.row_stride;
+          prefetch_step(row + j, 3 * kPackedTogether * from.row_stride);
+          store(panels + j * depth + k * kStep, load_step(row, j, columns, 0.0f));
+        }
+    return;
+  }
+  for (int j = 0; j < whole_steps(columns); j += kLanes) {
+    float* to = panels + j / kStep * kStep * depth + j % kStep;
+    const auto column = [&](int i) { return from.data + (j + i) * from.column_stride; };
+    int k = 0;
+    for (; j + kLanes <= columns && k + kLanes <= depth; k += kLanes) {
+      Vec square[kLanes];
+      MNMT_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = vec(column(i) + k);
+      transpose(square);
+      MNMT_UNROLL
+      for (int i = 0; i < kLanes; ++i) put(to + (k + i) * kStep, square[i]);
+    }
+    for (; k < depth; ++k)
+      for (int i = 0; i < kLanes; ++i) to[k * kStep + i] = j + i < columns ? column(i)[k] : 0;
+  }
+}
+
+// A transposed `from` [rows, depth] into panels [depth, kProductRows], the last one padded with zeros.
+[[gnu::noinline]] inline void pack_left(Factor from, int rows, int depth, float* panels) {
+  const int whole = rows / kProductRows * kProductRows;
+  for (int first = 0; first < depth; first += kPackedTogether) {
+    const int end = least(first + kPackedTogether, depth);
+    for (int i = 0; i < whole; i += kProductRows)
+      for (int k = first; k < end; ++k) {
+        const float* terms = from.data + k * from.column_stride + i;
+        prefetch_step(terms, 2 * kPackedTogether * from.column_stride);
+        std::memcpy(panels + i * depth + k * kProductRows, terms, kProductRows * sizeof(float));
+      }
+  }
+  for (int k = 0; whole < rows && k < depth; ++k)
+    for (int r = 0; r < kProductRows; ++r)
+      panels[whole * depth + k * kProductRows + r] = whole + r < rows ? from.data[k * from.column_stride + whole + r] : 0;
+}
+
+// Where a tile's sums go, and what happens to them on the way.
+struct TileResult {
+  float* out;
+  int64_t stride;
+  int rows;
+  int columns;
+  const float* addend;    // the bias, `out` itself, or null
+  int64_t addend_stride;  // 0 for the bias
+  bool relu;
+};
+
+[[gnu::always_inline]] inline void finish_row(Pair sum, const TileResult& to, int row, int columns) {
+  if (to.addend) {
+    const Pair addend = load_step(to.addend + row * to.addend_stride, 0, columns, 0.0f);
+    sum = {sum.first + addend.first, sum.second + addend.second};
+  }
+  if (to.relu) sum = {max(Vec{}, sum.first), max(Vec{}, sum.second)};
+  store_step(to.out + row * to.stride, 0, columns, sum);
+}
+
+// `left` holds each row's first term, and the terms are `kLeftStride` apart.
+template <int kLeftStride>
+[[gnu::noinline]] void multiply_tile(const float* const (&left)[kProductRows], const float* panel, int depth,
+                                     const TileResult& result) {
+  Pair sums[kProductRows];
+  MNMT_UNROLL
+  for (int r = 0; r < kProductRows; ++r) {
+    sums[r] = Pair{};
+    prefetch_step(result.out, r * result.stride + kStep);
+  }
+  MNMT_PRAGMA(GCC unroll 4)
+  for (int64_t k = 0; k < depth; ++k) {
+    const Pair right = load(panel + k * kStep);
+    MNMT_UNROLL
+    for (int r = 0; r < kProductRows; ++r) {
+      const float x = kLeftStride == 1 ? left[r][k] : left[0][k * kLeftStride + r];
+      sums[r].first += x * right.first;
+      sums[r].second += x * right.second;
+    }
+  }
+  const TileResult to = result;  // a copy, which no store can alias
+  if (to.rows == kProductRows && to.columns >= kStep) {
+    MNMT_UNROLL
+    for (int r = 0; r < kProductRows; ++r) finish_row(sums[r], to, r, kStep);
+    return;
+  }
+  float tile[kProductRows][kStep];  // registers cannot be indexed
+  MNMT_UNROLL
+  for (int r = 0; r < kProductRows; ++r) store(tile[r], sums[r]);
+  for (int r = 0; r < to.rows; ++r) finish_row(load(tile[r]), to, r, to.columns);
+}
+
+inline Factor from_element(Factor factor, int64_t row, int64_t column) {
+  factor.data += row * factor.row_stride + column * factor.column_stride;
+  return factor;
+}
+
+// Adds the terms from `first_term` on, `depth` of them, to a block.
+inline void multiply_terms(const Product& p, ResultBlock block, int64_t first_term, int depth, float* scratch) {
+  float* right_panels = scratch;
+  float* left_panels = scratch + kColumnBlock * kDepthBlock;
+  const Factor left = from_element(p.left, block.first_row, first_term);
+  const bool left_is_packed = left.column_stride != 1;
+  pack_right(from_element(p.right, first_term, block.first_column), depth, block.columns, right_panels);
+  if (left_is_packed) pack_left(left, block.rows, depth, left_panels);
+
+  const bool adds_to_out = p.accumulate || first_term > 0;
+  TileResult result;
+  result.stride = p.out_stride;
+  result.addend_stride = adds_to_out ? p.out_stride : 0;
+  result.relu = p.relu && first_term + depth == p.depth;
+  for (int i = 0; i < block.rows; i += kProductRows) {
+    result.rows = least(block.rows - i, kProductRows);
+    const float* rows[kProductRows];  // past the last row, the first is computed again and not stored
+    for (int r = 0; r < kProductRows; ++r)
+      rows[r] = left_is_packed ? left_panels + i * depth : left.data + (r < result.rows ? i + r : i) * left.row_stride;
+
+    for (int j = 0; j < block.columns; j += kStep) {
+      const int64_t column = block.first_column + j;
+      result.out = p.out + (block.first_row + i) * p.out_stride + column;
+      result.columns = block.columns - j;
+      result.addend = adds_to_out ? result.out : p.bias ? p.bias + column : nullptr;
+      if (left_is_packed) {
+        multiply_tile<kProductRows>(rows, right_panels + j * depth, depth, result);
+        continue;
+      }
+      // The first few tiles of these rows each ask for one of the next rows.
+      if (const int r = j / kStep; r < kProductRows)
+        for (int k = 0; k < depth; k += kStep) prefetch_step(rows[r] + k, kProductRows * left.row_stride);
+      multiply_tile<1>(rows, right_panels + j * depth, depth, result);
+    }
+  }
+}
+
+inline void multiply_block(const Product& p, ResultBlock block, float* scratch) {
+  for (int64_t term = 0; term < p.depth; term += kDepthBlock)
+    multiply_terms(p, block, term, least(p.depth - term, kDepthBlock), scratch);
+}

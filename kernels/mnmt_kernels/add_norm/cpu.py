@@ -1,0 +1,56 @@
+"""The "cpu" backend: hands addresses to csrc/model/add_norm.cpp."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mnmt_kernels import _native, cpu
+from mnmt_kernels.add_norm.reference import Dropout, Gradients, Inputs, Outputs
+from mnmt_kernels.cpu import address
+
+
+def forward(inputs: Inputs, dropout: Dropout, outputs: Outputs) -> None:
+    _problem(inputs.branch, outputs.normed.dtype, inputs.gain, inputs.keys, dropout).forward(
+        branch=address(inputs.branch),
+        bias=address(inputs.bias),
+        residual=address(inputs.residual),
+        shift=address(inputs.shift),
+        total=address(outputs.total),
+        normed=address(outputs.normed),
+        wide=address(outputs.wide),
+    )
+
+
+def backward(
+    total: Tensor, gain: Tensor | None, keys: Tensor | None, dropout: Dropout, upstream: Outputs, gradients: Gradients
+) -> None:
+    rows, width = total.shape
+    parts = total.new_empty((math.ceil(rows / _native.ROWS_PER_PART), 3, width))
+    normed_dtype = torch.float32 if upstream.normed is None else upstream.normed.dtype
+    _problem(gradients.branch, normed_dtype, gain, keys, dropout).backward(
+        total=address(total),
+        grad_total=address(upstream.total),
+        grad_normed=address(upstream.normed),
+        grad_wide=address(upstream.wide),
+        grad_branch=address(gradients.branch),
+        grad_residual=address(gradients.residual),
+        parts=address(parts),
+    )
+    torch.sum(parts, 0, out=gradients.parameters)
+
+
+def _problem(
+    branch: Tensor, normed_dtype: torch.dtype, gain: Tensor | None, keys: Tensor | None, dropout: Dropout
+) -> _native.AddNorm:
+    return _native.AddNorm(
+        *cpu.machine(),
+        rows=branch.shape[0],
+        width=branch.shape[1],
+        branch_dtype=cpu.DTYPES[branch.dtype],
+        normed_dtype=cpu.DTYPES[normed_dtype],
+        gain=address(gain),
+        keys=address(keys),
+        site=dropout.site,
+        threshold=dropout.threshold,
+    )

@@ -1,0 +1,1 @@
+"""Attention over sentences that lie end to end, with no padding."""

@@ -1,0 +1,25 @@
+"""What every Triton launch needs to know of the card, or of the interpreter that stands in for one."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+#: TRITON_INTERPRET=1 was set when the kernels were defined, so they run on CPU tensors.
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+@contextlib.contextmanager
+def launching_on(tensor: Tensor) -> Iterator[None]:
+    """Triton launches on the current device. Its interpreter is numpy, which would warn of every infinity."""
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(tensor.device):
+        yield

@@ -1,0 +1,77 @@
+"""Adam on one vector of weights: torch's fused kernel, or apex's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mnmt.errors import MnmtError
+from mnmt.training.recipe import Stage
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class TorchAdam:
+    """All that changes between steps is a tensor on the device, so a CUDA graph can replay a step."""
+
+    can_replay = True
+
+    def __init__(self, weights: Tensor, gradient: Tensor, stage: Stage) -> None:
+        weights.grad = gradient
+        self.moments = {kind: torch.zeros_like(weights) for kind in MOMENTS}
+        self._rate = weights.new_zeros(())
+        self._steps = weights.new_zeros(())
+        self._adam: Any = torch.optim.AdamW(
+            [weights], lr=self._rate, fused=True, capturable=weights.is_cuda, **_settings(stage)
+        )
+        self._adam.state[weights] = {"step": self._steps, **self.moments}
+
+    def step(self, update: Tensor, rate: Tensor, divisor: Tensor, skip: Tensor) -> None:
+        """The `update`-th, counted from 1, with the gradient over `divisor`. All four are scalars."""
+        self._rate.copy_(rate)
+        self._steps.copy_(update - 1)
+        # These two attributes are how torch's GradScaler speaks to a fused optimizer.
+        self._adam.grad_scale = divisor
+        self._adam.found_inf = skip.float()
+        self._adam.step()
+
+
+class ApexAdam:
+    """It takes its settings as Python numbers, so the host waits for the device at every step."""
+
+    can_replay = False
+
+    def __init__(self, weights: Tensor, gradient: Tensor, stage: Stage) -> None:
+        weights.grad = self._gradient = gradient
+        self.moments = {kind: torch.zeros_like(weights) for kind in MOMENTS}
+        self._adam = _fused_adam(weights, _settings(stage))
+        self._adam.state[weights] = dict(self.moments)
+
+    def step(self, update: Tensor, rate: Tensor, divisor: Tensor, skip: Tensor) -> None:
+        if not skip:
+            self._gradient.div_(divisor)
+            self._adam.param_groups[0].update(lr=rate.item(), step=int(update) - 1)
+            self._adam.step()
+
+
+def check_apex(device: torch.device) -> None:
+    _fused_adam(nn.Parameter(torch.zeros(1, device=device)), {})
+
+
+def _settings(stage: Stage) -> dict[str, Any]:
+    return {"betas": stage.betas, "eps": stage.epsilon, "weight_decay": stage.weight_decay}
+
+
+def _fused_adam(weights: Tensor, settings: dict[str, Any]) -> Any:
+    try:
+        from apex.optimizers import FusedAdam
+
+        if not weights.is_cuda:
+            raise RuntimeError("it runs on CUDA only")
+        with torch.cuda.device(weights.device):  # it puts a buffer on the current one
+            return FusedAdam([weights], adam_w_mode=True, **settings)
+    except Exception as error:  # the other apex may raise anything as it is imported
+        raise MnmtError(
+            f'optimizer = "apex" cannot be used: {error}. Build github.com/NVIDIA/apex with its CUDA extensions '
+            '(the "apex" that pip finds is another project), or use optimizer = "torch".'
+        ) from None

@@ -1,0 +1,113 @@
+"""From examples to tensors of a fixed shape, for the passes that an objective asks for."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mnmt.data.vocabulary import EOS
+from mnmt.model.packing import Packed, pack
+from mnmt.model.tags import Scheme, decoder_prefix, tagged_source
+from mnmt.training.examples import Example
+from mnmt.training.objectives._base import IGNORED, Objective
+from mnmt.training.shapes import Shape
+
+
+class Group(NamedTuple):
+    """Passes that are alike in `gradient` and `decodes`, and so go through the network together."""
+
+    names: tuple[str, ...]
+    gradient: bool
+    source: Packed
+    previous: Packed | None  # the decoder's prefix and y. None if they do not decode
+    target: Tensor  # what each row of `previous` is to predict
+    source_rows: tuple[int, ...]  # of each pass
+    target_rows: tuple[int, ...]
+
+
+class Batch(NamedTuple):
+    """All but its tensors follows from the objective and the shape."""
+
+    objective: Objective
+    shape: Shape
+    groups: tuple[Group, ...]
+    tokens: Tensor  # its target tokens, in float64
+    share: Tensor  # what its loss is multiplied by: 1 / the target tokens of the whole update
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """What one pass reads."""
+
+    sources: list[Any]
+    previous: list[Any]  # empty if it does not decode
+
+
+class Passes:
+    """The sentences that an objective's passes read, before they are given a shape."""
+
+    def __init__(self, examples: Sequence[Example], objective: Objective, scheme: Scheme) -> None:
+        self.objective = objective
+        self.passes = objective.passes()
+        self.sentences = len(examples)
+        self.tokens = sum(len(example.y) + 1 for example in examples)
+        self.prefix_length = len(decoder_prefix(scheme, 0))
+        self.texts = []
+        for each in self.passes.values():
+            read = list(map(each.read, examples))
+            sources = [tagged_source(scheme, x, source_tag, target_tag) for source_tag, target_tag, x, _ in read]
+            previous = [np.concatenate((decoder_prefix(scheme, tag), y)) for _, tag, _, y in read if each.decodes]
+            self.texts.append(_Text(sources, previous))
+
+    def least_shape(self, longest_unpadded: int) -> Shape:
+        """With a sentence of over `longest_unpadded` tokens, it is a shape for torch's attention."""
+        shape = Shape(
+            sources=tuple(sum(map(len, text.sources)) for text in self.texts),
+            targets=tuple(sum(map(len, text.previous)) for text in self.texts),
+        )
+        longest = max(max(map(len, text.sources + text.previous)) for text in self.texts)
+        if longest <= longest_unpadded:
+            return shape
+        return shape._replace(sentences=self.sentences + 1, length=longest)  # one more, to hold the filler
+
+    def batch(self, shape: Shape, normalizer: float, dropout: np.random.Generator | None = None) -> Batch:
+        """On the CPU. `normalizer` is the target tokens of the whole update."""
+        alike: dict[tuple[bool, bool], list[int]] = {}
+        for number, each in enumerate(self.passes.values()):
+            alike.setdefault((each.gradient, each.decodes), []).append(number)
+        return Batch(
+            objective=self.objective,
+            shape=shape,
+            groups=tuple(self._group(numbers, shape, dropout) for numbers in alike.values()),
+            tokens=torch.from_numpy(np.array(self.tokens, np.float64)),
+            share=torch.from_numpy(np.array(1 / normalizer, np.float32)),
+        )
+
+    def _group(self, numbers: list[int], shape: Shape, dropout: np.random.Generator | None) -> Group:
+        all_names = list(self.passes)
+        names = tuple(all_names[number] for number in numbers)
+        texts = [self.texts[number] for number in numbers]
+        source_rows = tuple(shape.sources[number] for number in numbers)
+        target_rows = tuple(shape.targets[number] for number in numbers)
+        sentences = shape.sentences or min(shape.sources) // 2  # a source has at least its tag and </s>
+
+        def packed(groups: list[list[Any]], rows: tuple[int, ...]) -> Packed:
+            return pack(groups, rows=rows, sentences=sentences, padded_length=shape.length, dropout=dropout)
+
+        kind = self.passes[names[0]]
+        source = packed([text.sources for text in texts], source_rows)
+        previous = packed([text.previous for text in texts], target_rows) if kind.decodes else None
+        return Group(names, kind.gradient, source, previous, self._targets(previous), source_rows, target_rows)
+
+    def _targets(self, previous: Packed | None) -> Tensor:
+        """Each row predicts the next row's token, and a sentence's last predicts </s>."""
+        if previous is None:
+            return torch.from_numpy(np.zeros(0, np.int64))
+        owners = previous.sentences.owners.numpy()
+        is_last = owners != np.append(owners[1:], -1)
+        targets = np.where(is_last, EOS, np.roll(previous.tokens.numpy(), -1))
+        is_given = previous.positions.numpy() < self.prefix_length - 1
+        return torch.from_numpy(np.where((owners < 0) | is_given, IGNORED, targets))

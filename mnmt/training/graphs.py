@@ -1,0 +1,116 @@
+"""Replays the steps of an update as CUDA graphs, so that the card does not wait for Python.
+
+A step takes tensors from the host, and returns nothing: its effects are on tensors that outlive it. So no graph keeps a
+result that another could overwrite, and all share one pool of memory.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mnmt.devices import map_tensors, pinned_for, to_device
+from mnmt.terminal import console
+from mnmt_kernels.checks import describe
+
+Step = Callable[[], None]
+
+
+class Recorder(Protocol):
+    def warm_up(self, step: Step) -> None:
+        """Runs the step, so that whatever it compiles, times or checks is done before the capture."""
+
+    def capture(self, step: Step) -> Step:
+        """Records the step without running it, and returns its replay."""
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device)
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def warm_up(self, step: Step) -> None:
+        main = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(main)
+        try:
+            with torch.cuda.stream(self.stream):
+                step()
+        finally:
+            main.wait_stream(self.stream)
+
+    def capture(self, step: Step) -> Step:
+        graph = torch.cuda.CUDAGraph()
+        # The outer contexts put the stream back even if the capture fails as it ends. NCCL's watchdog thread makes
+        # calls that the default error mode would take for a fault of the capture.
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.stream(self.stream),
+            torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"),
+        ):
+            step()
+        return graph.replay
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Captured:
+    inputs: Any  # on the device, where the graph reads them
+    replay: Step
+
+
+class Graphs:
+    """With no recorder, every step runs eagerly."""
+
+    def __init__(self, device: torch.device, recorder: Recorder | None = None) -> None:
+        self.device = device
+        self.recorder = recorder
+        self._captured: dict[Hashable, _Captured] = {}
+
+    def run(self, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
+        """`step(inputs)`, with the nested tuples `inputs` on the device.
+
+        Calls with one key must differ in nothing but the values in their tensors. The first is the warm-up.
+        """
+        if key in self._captured:
+            map_tensors(self._copy, self._captured[key].inputs, inputs)
+            self._captured[key].replay()
+            return
+        on_device = to_device(inputs, self.device)
+        if self.recorder is not None:
+            # Its own copy, which later calls overwrite: on a CPU, the tensors are still the caller's.
+            self._run_and_capture(self.recorder, key, step, map_tensors(torch.clone, on_device))
+        else:
+            step(on_device)
+
+    def give_up(self, reason: str) -> None:
+        console.print(
+            f"warning: updates on {self.device} run without CUDA graphs, and so more slowly, because {reason}. "
+            'Set plain = ["graphs"] to accept that without this warning.'
+        )
+        self.recorder = None
+        self._captured.clear()
+
+    def _run_and_capture(self, recorder: Recorder, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
+        try:
+            recorder.warm_up(lambda: step(inputs))
+        except torch.OutOfMemoryError:
+            if not self._captured:
+                raise
+        else:
+            try:
+                self._captured[key] = _Captured(inputs, recorder.capture(lambda: step(inputs)))
+            except Exception as error:  # the warm-up has taken this step, so nothing is lost
+                self.give_up(f"a capture failed ({describe(error)})")
+            return
+        # Outside the handler, whose traceback holds on to the failed step's memory.
+        self.give_up("their memory left too little for a batch of a new shape")
+        step(inputs)
+
+    def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
+        return destination.copy_(pinned_for(self.device, source), non_blocking=True)

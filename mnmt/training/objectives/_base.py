@@ -1,0 +1,78 @@
+"""What an objective asks for, what it is given, and what it returns.
+
+A CUDA graph replays an objective, so it must not read a tensor's value on the host, nor make a shape depend on one.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from mnmt.losses import LossStats
+from mnmt.training.examples import Example
+
+if TYPE_CHECKING:
+    from mnmt.training.recipe import Stage
+
+#: The target of a row that has none: filler, or a tag that the decoder is given.
+IGNORED = -100
+
+
+class Pass(NamedTuple):
+    """One trip of a batch through the network, with its own dropout."""
+
+    read: Callable[[Example], Example] = lambda example: example  # what this pass makes of each pair
+    gradient: bool = True  # False: it keeps no activations, and has no backward
+    decodes: bool = True  # False: the encoder alone
+
+
+@dataclasses.dataclass(frozen=True)
+class States:
+    """What one pass computed, with its sentences end to end and then filler, which an objective must give no weight.
+
+    Passes that read the same targets have them in the same rows.
+    """
+
+    encoder: Tensor  # [source rows, width]
+    sentence: Tensor  # [source rows]: the number of each row's pair, or below 0 for filler
+    most_sentences: int  # above every such number, and the same in all batches of this shape
+    decoder: Tensor  # [target rows, width]; no rows for a pass that does not decode
+    target: Tensor  # [target rows]: the token to predict, or IGNORED
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputLayer:
+    weight: Tensor
+    options: Mapping[str, Any]  # for any `linear_` loss, which then returns its sum over the tokens, and its stats
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Sums over the batch. The trainer divides them by the number of target tokens."""
+
+    loss: Tensor
+    terms: Mapping[str, Tensor]  # for the log
+
+    @classmethod
+    def of(cls, loss: Tensor, stats: LossStats) -> "Result":
+        """From what a `linear_` loss returned."""
+        return cls(loss, {"ce": stats.ce, "nll": stats.nll, "kl": stats.kl, "accuracy": stats.correct})
+
+
+class Objective(abc.ABC):
+    #: The names of its result's terms.
+    terms: ClassVar[tuple[str, ...]] = ("ce", "nll", "kl", "accuracy")
+    #: The keys of a stage that are there for it. A recipe that sets one for an objective without it is refused.
+    keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, stage: "Stage") -> None:
+        self.stage = stage
+
+    @abc.abstractmethod
+    def passes(self) -> dict[str, Pass]:
+        """The passes that it needs, by the names under which it gets their states."""
+
+    @abc.abstractmethod
+    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result: ...

@@ -1,0 +1,96 @@
+"""The few fixed shapes that a stage's batches are filled up to.
+
+A CUDA graph is of one shape, and oneDNN compiles each shape that it meets. The batches stay as they were cut, and
+filler rows make up the difference. The shapes are fitted to a sample of the stage's own batches.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+PLANNED = 5  # shapes for each objective, beside those for batches that fit none
+_SLOT_COST = 1 / 8  # a padded slot only passes through attention, where a row passes through the whole layer
+
+
+class Shape(NamedTuple):
+    sources: tuple[int, ...]  # rows, for each pass
+    targets: tuple[int, ...]
+    # For torch's attention, each pass is padded to this many sentences of this length. Both are 0 for mnmt's kernels.
+    sentences: int = 0
+    length: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sources) + sum(self.targets)
+
+    @property
+    def cost(self) -> float:
+        sides = len(self.sources) + len(self.targets)
+        return self.rows + _SLOT_COST * sides * self.sentences * self.length
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return *self.sources, *self.targets, self.sentences, self.length
+
+
+class Shapes:
+    """A batch's shape depends on the sample and on that batch alone, so a resumed run makes the same choices."""
+
+    def __init__(self, sample: Sequence[Shape], batch_tokens: int) -> None:
+        self.batch_tokens = batch_tokens
+        self.planned = sorted(self._plan(sample), key=lambda shape: shape.cost) if sample else []
+
+    def fit(self, batch: Shape) -> Shape:
+        for shape, holds in zip(self.planned, _holds(self.planned, [batch]), strict=True):
+            if holds.all():
+                return shape
+        return self._coarse(batch)
+
+    def _plan(self, sample: Sequence[Shape]) -> list[Shape]:
+        """Greedily: each next shape is the one that saves the sample the most work."""
+        candidates = sorted(set(map(self._fine, sample)))
+        own_costs = np.array([shape.cost for shape in candidates])
+        costs = np.where(_holds(candidates, sample), own_costs[:, None], np.inf)  # [candidates, sample]
+        current = np.array([self._coarse(batch).cost for batch in sample])
+        planned = []
+        for _ in range(PLANNED):
+            savings = np.maximum(current - costs, 0).sum(1)
+            best = int(savings.argmax())
+            if savings[best] > 0:
+                planned.append(candidates[best])
+                current = np.minimum(current, costs[best])
+        return planned
+
+    def _fine(self, batch: Shape) -> Shape:
+        """Rounded up a little, to sizes that suit tensor cores."""
+        unit = 8 * max(1, self.batch_tokens // 512)
+        return Shape(
+            sources=tuple(_round_up(rows, unit) for rows in batch.sources),
+            targets=tuple(_round_up(rows, unit) for rows in batch.targets),
+            sentences=_round_up(batch.sentences, 8),
+            length=_round_up(batch.length, 8),
+        )
+
+    def _coarse(self, batch: Shape) -> Shape:
+        """One of a short ladder of shapes, on which every batch has a place. Nearly all have `batch_tokens` rows."""
+        most = max(*batch.sources, *batch.targets)
+        rows = math.ceil(self.batch_tokens * 2.0 ** math.ceil(math.log2(most / self.batch_tokens)))
+        shape = Shape(sources=(rows,) * len(batch.sources), targets=tuple(rows if own else 0 for own in batch.targets))
+        if not batch.length:
+            return shape
+        length = max(16, 1 << (batch.length - 1).bit_length())
+        # The batch was cut as if padded to over half this length, so one unit nearly always holds its sentences.
+        return shape._replace(sentences=_round_up(batch.sentences, 2 * rows // length + 1), length=length)
+
+
+def _holds(shapes: Sequence[Shape], batches: Sequence[Shape]) -> np.typing.NDArray[np.bool_]:
+    """[shapes, batches]. A batch for mnmt's attention is not given a shape for torch's."""
+    needs = np.array([batch.sizes for batch in batches])[None]
+    rooms = np.array([shape.sizes for shape in shapes]).reshape(len(shapes), 1, needs.shape[2])
+    return ((needs <= rooms) & ((needs > 0) == (rooms > 0))).all(2)
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,0 +1,84 @@
+"""A network's weights and their gradient, each as one float32 vector, and the half-precision copy that computes.
+
+With one vector, the cast, the norm, the exchange between processes and Adam are each one operation.
+"""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mnmt.model.transformer import Block, Transformer
+
+_ALIGNMENT = 64  # elements: each tensor starts where the widest load can
+BLOCK = 1024  # the vector is a whole number of these
+_OUTPUT_WEIGHT = "embedding.weight"
+
+
+class Weights:
+    """It moves the network's parameters into `values`, of which they are then views."""
+
+    def __init__(self, network: Transformer, dtype: torch.dtype) -> None:
+        parameters = dict(network.named_parameters())
+        cast = [] if dtype == torch.float32 else _factors(network)
+        order = dict.fromkeys([*cast, *parameters])  # what is cast comes first, so that one copy does it
+        self._shapes = {name: parameters[name].shape for name in order}
+        self._starts, end = {}, 0
+        for name, shape in self._shapes.items():
+            self._starts[name] = end
+            end += -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._cast_size = min(self._starts[name] for name in order if name not in cast) if cast else 0
+
+        self.values = torch.zeros(-(-end // BLOCK) * BLOCK, dtype=torch.float32, device=network.device)
+        for name, view in self.named(self.values).items():
+            parameters[name].data = view.copy_(parameters[name].data)
+        self.gradient = torch.zeros_like(self.values)
+
+        self._rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
+        self._rounded_gradient = torch.zeros_like(self._rounded)
+        rounded = {name: nn.Parameter(view) for name, view in self.named(self._rounded, cast).items()}
+        # The embedding is cast for the output layer alone. Its lookups stay in float32, as do their many small sums.
+        used = {name: rounded.get(name, own) for name, own in parameters.items()}
+        used[_OUTPUT_WEIGHT] = parameters[_OUTPUT_WEIGHT]
+        #: The network to compute with.
+        self.network = copy.deepcopy(network, {id(parameters[name]): used[name] for name in parameters})
+        self.output_weight = rounded.get(_OUTPUT_WEIGHT, parameters[_OUTPUT_WEIGHT])
+
+        exact = [name for name in parameters if used[name] is parameters[name]]
+        self._exact_leaves = [parameters[name] for name in exact]
+        self._exact_sums = list(self.named(self.gradient, exact).values())
+        self._rounded_leaves = list(rounded.values())
+        self._rounded_slots = list(self.named(self._rounded_gradient, cast).values())
+        self.cast()
+
+    def named(self, vector: Tensor, names: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """Each parameter's part, or that of each one named, of a vector that is laid out like `values`."""
+        return {
+            name: vector.narrow(0, self._starts[name], self._shapes[name].numel()).view(self._shapes[name])
+            for name in (self._shapes if names is None else names)
+        }
+
+    def cast(self) -> None:
+        """To be called whenever `values` has changed."""
+        if self._cast_size:
+            self._rounded.copy_(self.values[: self._cast_size])
+
+    def add_gradient(self, loss: Tensor, factor: Tensor) -> None:
+        """Of `factor` × `loss`. Nothing is added until the whole backward has succeeded."""
+        exact = len(self._exact_leaves)
+        found = torch.autograd.grad(loss, self._exact_leaves + self._rounded_leaves, factor, materialize_grads=True)
+        torch._foreach_add_(self._exact_sums, found[:exact])
+        if self._cast_size:
+            torch._foreach_copy_(self._rounded_slots, found[exact:])
+            self.gradient[: self._cast_size].add_(self._rounded_gradient)
+
+
+def _factors(network: Transformer) -> list[str]:
+    """The parameters that matrix products read. A block's last bias is not one: `add_norm` adds it, in float32."""
+    names = [_OUTPUT_WEIGHT] if network.output_bias is None else [_OUTPUT_WEIGHT, "output_bias"]
+    last_layers = [block.out for block in network.modules() if isinstance(block, Block)]
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Linear):
+            names += [f"{name}.weight"] if layer in last_layers else [f"{name}.weight", f"{name}.bias"]
+    return names

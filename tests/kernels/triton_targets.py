@@ -1,0 +1,159 @@
+"""Compiles the Triton kernels for real GPUs, which needs none, and prints what the compiler made of them as JSON.
+
+The real launch code runs on CPU tensors with a stand-in driver, so the kernels are specialised as they are in use.
+TRITON_INTERPRET must be unset. Usage: python triton_targets.py 70 80 90
+"""
+
+import contextlib
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mnmt_kernels.add_norm import gpu as add_norm_gpu
+from mnmt_kernels.add_norm.op import add_norm
+from mnmt_kernels.add_norm.reference import Dropout, Inputs
+from mnmt_kernels.attention import gpu as attention_gpu
+from mnmt_kernels.attention.op import packed_attention
+from mnmt_kernels.attention.reference import Sentences
+from mnmt_kernels.gpu import card, launch, tuning
+from mnmt_kernels.logits_op import make_rows
+from mnmt_kernels.terms import Terms, Writes, empty_results
+
+CROSSCONST, RDROP = Terms(1, 0, 0.25, 0, 0.1), Terms(1, 1, 2.5, 2.5, 0.1)
+LOGITS_CASES = {  # dtype, terms, stats, transposed, in place
+    "crossconst fp16": (torch.float16, CROSSCONST, False, False, False),
+    "crossconst bf16 in place": (torch.bfloat16, CROSSCONST, True, False, True),
+    "cross-entropy fp16": (torch.float16, Terms(1, 0, 0, 0, 0), False, False, False),
+    "rdrop fp32": (torch.float32, RDROP, True, False, False),
+    "rdrop fp16": (torch.float16, RDROP, True, False, False),
+    "rdrop fp16 transposed": (torch.float16, RDROP, True, True, False),
+}
+
+
+class Recorder:
+    """Stands in for a kernel, and compiles it in place of a launch."""
+
+    def __init__(self, kernel):
+        self.kernel, self.variants = kernel, {}
+
+    def __getitem__(self, grid):
+        def compile_only(*args, **kwargs):
+            compiled = self.kernel.warmup(*args, grid=grid, **kwargs)
+            self.variants[compiled.hash] = compiled
+
+        return compile_only
+
+
+def exercise_logits(dtype, terms, stats, transposed, inplace):
+    """Batches of many shapes, over a vocabulary whose rows are not aligned."""
+    for shape in ((1, 1), (1, 16), (3, 7), (2, 48), (1, 1100)):
+        a, b = (torch.empty(*shape, 8003, dtype=dtype) for _ in range(2))
+        if transposed:
+            a, b = (torch.empty(8003, 2, *shape, dtype=dtype)[:, 0].movedim(0, -1) for _ in range(2))
+        rows = make_rows(a, b, torch.zeros(shape, dtype=torch.int64), terms, stats)
+        loss, saved = empty_results(rows.target.numel(), a)
+        launch.forward(rows, -100, loss, saved)
+        grads = [x if inplace or x is None else x.new_empty(x.shape) for x in (rows.a, rows.b)]
+        launch.backward(rows._replace(work=terms.work()), saved, loss, *grads)
+
+
+def exercise_fused(dtype, terms):
+    """As a linear loss's chunk has them: one buffer, with its rows padded."""
+    for count in (1, 16, 21):
+        a, b = torch.empty(2 * count, 8008, dtype=dtype)[:, :8003].chunk(2)
+        rows = make_rows(a, b if terms.paired else None, torch.zeros(count, dtype=torch.int64), terms, stats=True)
+        loss, saved = empty_results(count, a)
+        launch.fused(rows, -100, loss, loss, saved, Writes(True, terms.paired))
+
+
+def exercise_add_norm(dtype, width, post):
+    for site, rows in enumerate((1, 16, 21)):
+        vectors = [torch.empty(width, requires_grad=True) for _ in range(3)]
+        matrices = [torch.empty(rows, width, dtype=each, requires_grad=True) for each in (dtype, torch.float32)]
+        inputs = Inputs(matrices[0], vectors[0], matrices[1], *vectors[1:], torch.arange(rows))
+        outputs = add_norm(inputs, Dropout.of(0.1, site), dtype, wants_wide=post, backend="triton")
+        results = [outputs.normed, outputs.wide if post else outputs.total]
+        torch.autograd.grad(results, matrices, [x.detach() for x in results])
+
+
+def exercise_attention(dtype, size, causal):
+    for rows in (1, 16, 21):
+        qkv = torch.empty(rows, 3 * 8 * size, dtype=dtype, requires_grad=True)
+        layout = Sentences(torch.tensor([[0, rows]]), torch.zeros(rows, dtype=torch.int64))
+        out = packed_attention(qkv, None, layout, layout, heads=8, causal=causal, backend="triton")
+        torch.autograd.grad(out, qkv, out.detach())
+
+
+def with_warps(warps, exercise):
+    with mock.patch.object(tuning, "WARPS", (warps,)):
+        exercise()
+
+
+def cases(capability):
+    """The trainer's dtype is fp16 on a V100, which has no attention kernel."""
+    half = torch.float16 if capability < 80 else torch.bfloat16
+    found = {name: functools.partial(exercise_logits, *arguments) for name, arguments in LOGITS_CASES.items()}
+    found["fused crossconst"] = functools.partial(exercise_fused, half, CROSSCONST)
+    found["fused cross-entropy"] = functools.partial(exercise_fused, half, Terms(1, 0, 0, 0, 0.1))
+    found["fused rdrop"] = functools.partial(exercise_fused, half, RDROP)
+    for warps in tuning.WARPS[1:]:
+        for name in ("crossconst fp16", "fused crossconst"):
+            found[f"{name}, {warps} warps"] = functools.partial(with_warps, warps, found[name])
+    for width, post in ((128, False), (512, True), (1024, False)):
+        found[f"add_norm {width}"] = functools.partial(exercise_add_norm, half, width, post)
+    for size, causal in ((32, False), (64, True), (128, False)) if capability >= 80 else ():
+        found[f"attention {size}"] = functools.partial(exercise_attention, half, size, causal)
+    return found
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    ptx = compiled.asm["ptx"]
+    loops = re.findall(r"^(\$L__BB\w+):(.*?)bra(?:\.uni)?\s+\1;", ptx, re.DOTALL | re.MULTILINE)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "local_bytes": sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL")),
+        "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)),
+        "wide_stores": len(re.findall(r"st\.global\S*\.v4\.b32", ptx)),
+        "loops": len(loops),
+        "exchanges_in_loops": sum(len(re.findall(r"bar(?:rier)?\.\S*sync|shfl\.", body)) for _, body in loops),
+        "asserts": len(re.findall(r"call\S*\s+__assertfail", ptx)),
+        "tensor_cores": bool(re.search(r"mma(_async)?\.sync", ptx)),
+        "atomics": bool(re.search(r"\s(atom|red)\.", ptx)),
+    }
+
+
+def report(capability):
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    driver.get_current_device.return_value = capability  # the key of Triton's own cache of kernels
+    triton.runtime.driver.set_active(driver)
+    for case, exercise in cases(capability).items():
+        kernels = {}
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(card, "launching_on", contextlib.nullcontext))
+            for module in (launch, add_norm_gpu, attention_gpu):
+                for name, value in vars(module).copy().items():
+                    if isinstance(value, triton.JITFunction):
+                        kernels[name] = patches.enter_context(mock.patch.object(module, name, Recorder(value)))
+            exercise()
+        for name, recorder in kernels.items():
+            for compiled in recorder.variants.values():
+                yield {"sm": capability, "case": case, "kernel": name, **describe(compiled)}
+
+
+if __name__ == "__main__":
+    for capability in sys.argv[1:]:
+        for line in report(int(capability)):
+            print(json.dumps(line))

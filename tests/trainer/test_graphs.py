@@ -1,0 +1,209 @@
+"""Replayed updates, and the checks that make a new card safe. Without a GPU, graphs and Triton are emulated."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import emulated_graphs
+import mnmt
+from mnmt.training import checkpoint, graphs, loop, optimizer, startup, update
+from mnmt_kernels import backends
+from oracle import assert_near
+from tiny import TWO_RANKS, log, make_recipe, run, state, train_arguments
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FAULTY = Path(__file__).with_name("faulty.py")
+SHORT = ["training.accumulate=2", "training.clip=1", "training.validate_every=6", "training.log_every=3"]
+
+
+def train(corpus, out, *overrides, **options):
+    mnmt.train(make_recipe(corpus, *SHORT, *overrides), out, device=DEVICE, **options)
+    return out
+
+
+def assert_same(out, other, stage="second"):
+    if DEVICE == "cpu":
+        assert torch.equal(state(out / stage), state(other / stage))
+    losses = [[line["loss"] for line in log(each / stage)] for each in (out, other)]
+    assert losses[0] == pytest.approx(losses[1], rel=0 if DEVICE == "cpu" else 1e-3, abs=0)
+
+
+@pytest.fixture(scope="module")
+def eager(corpus, tmp_path_factory):
+    return train(corpus, tmp_path_factory.mktemp("eager"), 'training.plain=["graphs"]')
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """The card's own, or the emulation."""
+    own = graphs.recorder_for(torch.device(DEVICE)) or emulated_graphs.Recorder()
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: own)
+    return own
+
+
+@pytest.fixture
+def replays(recorder, monkeypatch):
+    """An entry for each replay."""
+    made, capture = [], recorder.capture
+
+    def counted(step):
+        replay = capture(step)
+        return lambda: made.append(replay())
+
+    monkeypatch.setattr(recorder, "capture", counted)
+    return made
+
+
+def test_replays_equal_eager_updates_and_resume(corpus, tmp_path, eager, replays, capsys):
+    train(corpus, tmp_path, "stages.first.updates=4", "stages.first.validate_every=4", stages=["first"])
+    (tmp_path / "first" / "log.jsonl").unlink()
+    assert_same(train(corpus, tmp_path, allow_changes=True), eager)
+    assert len(replays) >= 20  # of 36 steps, beside those of the checks
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["training.precision=fp16", 'training.plain=["attention"]'],
+        ["training.precision=fp16", "stages.second.stop_gradient=true", "model.norm=post", "model.output_bias=true"],
+        ['training.plain=["loss", "add_norm", "attention"]'],
+    ],
+    ids=str,
+)
+def test_every_route_replays(corpus, tmp_path, replays, monkeypatch, capsys, settings):
+    train(corpus, tmp_path / "replayed", *settings)
+    assert len(replays) >= 20
+    assert "warning" not in capsys.readouterr().err
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: None)
+    assert_same(tmp_path / "replayed", train(corpus, tmp_path / "eager", *settings))
+
+
+def test_overflows_inside_replays_are_skipped_and_made_up_for(corpus, tmp_path, replays, monkeypatch):
+    monkeypatch.setattr(optimizer, "_FIRST_SCALE", 2.0**24)
+    rarely = train(corpus, tmp_path / "rarely", "training.precision=fp16", stages=["first"])
+    assert replays
+    assert 1 < log(rarely / "first")[-1]["loss_scale"] < 2**22
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: None)
+    always = train(corpus, tmp_path / "always", "training.precision=fp16", "training.log_every=1", stages=["first"])
+    assert [line["update"] for line in log(always / "first")] == [1, 2, 3, 4, 5, 6]
+    headers = [checkpoint.read_header(out / "first") for out in (rarely, always)]
+    assert headers[0].progress.position == headers[1].progress.position
+    assert_near(state(rarely / "first"), state(always / "first"), 0 if DEVICE == "cpu" else 1e-2)
+
+
+def test_two_ranks_replay_and_one_may_give_up(corpus, tmp_path):
+    common = [*SHORT, "training.epsilon=1e-3"]
+    mnmt.train(make_recipe(corpus, *common, "training.accumulate=4"), tmp_path / "one", device="cpu")
+    result = run(*TWO_RANKS, FAULTY, "graphs", *train_arguments(corpus, tmp_path / "two", *common))
+    assert result.returncode == 0, result.stderr.decode()
+    assert result.stderr.count(b"planted") == 1
+    assert_near(state(tmp_path / "two" / "second"), state(tmp_path / "one" / "second"), 1e-6)
+
+
+@pytest.mark.parametrize("failing", [1, 3], ids=["at the start", "at a later shape"])
+def test_a_failing_capture_is_named_and_loses_nothing(corpus, tmp_path, eager, recorder, monkeypatch, capsys, failing):
+    capture, calls = recorder.capture, iter(range(1, 99))
+
+    def reads_on_the_host(step):
+        if next(calls) == failing:
+            return capture(lambda: (step(), torch.ones((), device=DEVICE).item()))
+        return capture(step)
+
+    monkeypatch.setattr(recorder, "capture", reads_on_the_host)
+    assert_same(train(corpus, tmp_path), eager)
+    said = capsys.readouterr().err
+    assert said.count("without CUDA graphs") == 1
+    assert "a capture failed" in said
+
+    monkeypatch.setattr(recorder, "capture", None)
+    assert 'plain = ["graphs"]' in said
+    assert_same(train(corpus, tmp_path / "advised", 'training.plain=["graphs"]'), eager)
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("frozen", ["inputs", "dropout", "learning rate"])
+def test_a_replay_with_a_frozen_value_is_caught(corpus, tmp_path, eager, recorder, monkeypatch, capsys, frozen):
+    copy, step, rate = graphs.Graphs._copy, update.Updater._step, optimizer.learning_rate
+
+    def all_but_the_keys(self, destination, source):
+        is_keys = source.dtype == torch.int64 and source.max() > 2**20
+        return destination if is_keys or frozen == "inputs" else copy(self, destination, source)
+
+    def with_the_first_rate(self, nothing):
+        with monkeypatch.context() as patch:
+            if self.graphs.recorder is not None:
+                patch.setattr(optimizer, "learning_rate", lambda stage, update: rate(stage, torch.ones_like(update)))
+            step(self, nothing)
+
+    if frozen == "learning rate":
+        monkeypatch.setattr(update.Updater, "_step", with_the_first_rate)
+    else:
+        monkeypatch.setattr(graphs.Graphs, "_copy", all_but_the_keys)
+    assert_same(train(corpus, tmp_path), eager)
+    assert capsys.readouterr().err.count("a replayed update does not match an eager one") == 2
+
+
+def test_graphs_give_their_memory_to_a_batch_that_needs_it(corpus, tmp_path, eager, recorder, monkeypatch, capsys):
+    warm_up, calls = recorder.warm_up, iter(range(1, 99))
+
+    def third_runs_out(step):
+        if next(calls) == 3:
+            raise torch.OutOfMemoryError("planted")
+        warm_up(step)
+
+    monkeypatch.setattr(recorder, "warm_up", third_runs_out)
+    assert_same(train(corpus, tmp_path), eager)
+    assert "their memory left too little" in capsys.readouterr().err
+
+
+class TestWithTriton:
+    """One CrossConST update in float16, which takes every Triton kernel of the trainer."""
+
+    ONE = ("training.precision=fp16", "training.updates=1", "training.accumulate=1", "training.batch_tokens=48")
+    SMALL = ("stages.first.objective=crossconst", "model.decoder_layers=1")
+
+    @pytest.fixture(autouse=True)
+    def _few_sentences(self, monkeypatch, as_on_a_card):
+        losses = loop.validation_losses
+        monkeypatch.setattr(loop, "validation_losses", lambda *arguments: losses(*arguments[:4], 1))
+
+    def first_line(self, corpus, out, *overrides):
+        line = log(train(corpus, out, *self.ONE, *self.SMALL, *overrides, stages=["first"]) / "first")[0]
+        return [line[key] for key in ("loss", "kl", "gradient_norm")]
+
+    def plain(self, corpus, out):
+        return pytest.approx(self.first_line(corpus, out, 'training.plain=["loss", "add_norm", "attention"]'), rel=5e-3)
+
+    def test_it_matches_the_plain_path(self, corpus, tmp_path, monkeypatch, capsys):
+        chosen, choose = [], startup.checked_backends
+        monkeypatch.setattr(startup, "checked_backends", lambda *x: chosen.append(choose(*x)) or chosen[-1])
+        assert self.first_line(corpus, tmp_path / "fast") == self.plain(corpus, tmp_path / "plain")
+        is_v100 = DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+        assert chosen == [("triton", "torch" if is_v100 else "triton"), ("torch", "torch")]
+        assert backends._passed
+        assert "warning" not in capsys.readouterr().err
+
+    def test_each_wrong_kernel_is_named_and_replaced(self, corpus, tmp_path, monkeypatch, capsys):
+        from mnmt_kernels.add_norm import gpu as add_norm
+        from mnmt_kernels.attention import gpu as attention
+        from mnmt_kernels.gpu import launch
+
+        forward, fused = add_norm.forward, launch.fused
+
+        def does_not_compile(*_):
+            raise RuntimeError("ptxas fatal")
+
+        monkeypatch.setattr(add_norm, "forward", lambda x, dropout, out: forward(x, dropout._replace(site=0), out))
+        monkeypatch.setattr(attention, "backward", does_not_compile)
+        monkeypatch.setattr(attention, "suits", lambda *_: True)
+        monkeypatch.setattr(launch, "fused", lambda rows, ignore, scale, *rest: fused(rows, ignore, 2 * scale, *rest))
+        with pytest.warns(RuntimeWarning, match=r'failed its check .*the loss is off by 1.0e\+00.*plain = \["loss"\]'):
+            spoilt = self.first_line(corpus, tmp_path / "spoilt")
+        said = capsys.readouterr().err
+        assert "add_norm is off by" in said
+        assert 'Set plain = ["add_norm"]' in said
+        assert 'ptxas fatal). Set plain = ["attention"]' in said
+        assert spoilt == self.plain(corpus, tmp_path / "plain")
+        assert "warning" not in capsys.readouterr().err
