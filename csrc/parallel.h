@@ -47,7 +47,12 @@ void parallel_for(int64_t count, int64_t grain, int threads, const Body& body) {
 #endif
 }
 
-// Calls body(task, scratch) for each task in [0, count), where `scratch` is `room` floats of the thread's own.
+struct Worker {
+  int64_t number;  // below the number of threads
+  float* scratch;  // its own, which it keeps from task to task
+};
+
+// Calls body(task, worker) for each task in [0, count). Each worker has `room` floats of scratch.
 template <class Body>
 void parallel_with_scratch(int64_t count, int64_t grain, int threads, int64_t room, const Body& body) {
   const int workers = std::min<int64_t>(threads, (count + grain - 1) / grain);
@@ -56,7 +61,7 @@ void parallel_with_scratch(int64_t count, int64_t grain, int threads, int64_t ro
   parallel_for(workers, 1, threads, [&](int64_t worker, int64_t) {
     for (int64_t begin; (begin = next.fetch_add(grain)) < count;)
       for (int64_t task = begin; task < std::min(begin + grain, count); ++task)
-        body(task, scratch.get() + worker * room);
+        body(task, Worker{worker, scratch.get() + worker * room});
   });
 }
 

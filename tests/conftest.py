@@ -119,9 +119,11 @@ def as_on_a_card(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def set_threads():
+def set_threads(request):
     """Restored after every test: CTranslate2 sets OpenMP's thread count too, and training's last bits depend on it."""
     before = torch.get_num_threads()
+    if request.path.parent.name in ("kernels", "losses", "mining"):  # however few the process has, they share work
+        torch.set_num_threads(max(before, 2))
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

@@ -46,7 +46,10 @@ class Tape(TorchDispatchMode):
 
 class Recorder:
     def __init__(self, device=None):
-        self.captures = self.replays = 0
+        pass
+
+    def start_afresh(self):
+        pass
 
     def warm_up(self, step):
         step()
@@ -58,10 +61,4 @@ class Recorder:
                 step()
         finally:
             tape.undo()
-        self.captures += 1
-
-        def replay():
-            self.replays += 1
-            tape.replay()
-
-        return replay
+        return tape.replay

@@ -12,7 +12,7 @@ void for_each_part(const AddNorm& p, Loop loop, const Tensors& tensors) {
   const int64_t parts_per_task = 1 + 512 / p.width;  // enough to repay waking a thread
   const int64_t room = kAddNormScratchRows * padded_to_any_step(p.width);
   parallel_with_scratch(parts, parts_per_task, p.threads, room,
-                        [&](int64_t part, float* scratch) { loop(p, tensors, part, scratch); });
+                        [&](int64_t part, Worker worker) { loop(p, tensors, part, worker.scratch); });
 }
 
 }  // namespace

@@ -22,10 +22,10 @@ void run(const Attention& p, Matrix out, const AttentionGradients* gradients) {
   const int64_t panel = padded_to_any_step(std::max(queries, keys)) * padded_to_any_step(p.size);
   const int64_t table = queries * padded_to_any_step(keys);
   const int64_t tasks = groups.size() * p.heads;
-  const int64_t grain = std::max<int64_t>(32, tasks / (8 * p.threads));
+  const int64_t grain = std::max<int64_t>(16, tasks / (32 * p.threads));
   const AttendHead attend = MNMT_FOR_ISA(p.isa, attend_head(p.dtype));
-  parallel_with_scratch(tasks, grain, p.threads, 6 * panel + 2 * table, [&](int64_t task, float* scratch) {
-    attend(p, groups[task / p.heads], task % p.heads, out, gradients, {scratch, panel, table});
+  parallel_with_scratch(tasks, grain, p.threads, 6 * panel + 2 * table, [&](int64_t task, Worker worker) {
+    attend(p, groups[task / p.heads], task % p.heads, out, gradients, {worker.scratch, panel, table});
   });
 }
 

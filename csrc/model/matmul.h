@@ -32,12 +32,12 @@ struct Product {
 
 void multiply(const Product& product);
 
-// A task is one block of the result, which it sums kDepthBlock terms at a time. The packed right factor, and the
-// packed left one where that is needed, share a core's L2 cache.
-constexpr int kRowBlock = 240;
-constexpr int kColumnBlock = 256;
-constexpr int kDepthBlock = 256;
-constexpr int kProductScratch = (kRowBlock + kColumnBlock) * kDepthBlock;  // floats
+// The right factor is packed a tile at a time, and the result summed over that tile in bands of kBandRows rows. The
+// packed tile, and a band's left factor where that is packed too, share a core's L2 cache.
+constexpr int kBandRows = 48;
+constexpr int kMostDepth = 512;
+constexpr int kRightTile = 256 * 256;  // floats
+constexpr int kProductScratch = kRightTile + kBandRows * kMostDepth;
 
 struct ResultBlock {
   int64_t first_row;
@@ -46,12 +46,17 @@ struct ResultBlock {
   int columns;
 };
 
-using MultiplyBlock = void (*)(const Product&, ResultBlock, float* scratch);
+struct ProductLoops {
+  // Packs the right factor's tile of the block's columns and of `depth` terms from `first_term` on.
+  void (*pack)(const Product&, ResultBlock, int64_t first_term, int depth, float* scratch);
+  // Adds those terms to the block.
+  void (*add_terms)(const Product&, ResultBlock, int64_t first_term, int depth, float* scratch);
+};
 
 // clang-format off
-namespace avx512   { MultiplyBlock block_multiplier(); }
-namespace avx2     { MultiplyBlock block_multiplier(); }
-namespace portable { MultiplyBlock block_multiplier(); }
+namespace avx512   { ProductLoops product_loops(); }
+namespace avx2     { ProductLoops product_loops(); }
+namespace portable { ProductLoops product_loops(); }
 // clang-format on
 
 }  // namespace mnmt

@@ -7,7 +7,7 @@ namespace product {
 constexpr int kLanes = 4;
 #include "simd/matmul_loops.h"
 }  // namespace product
-MultiplyBlock block_multiplier() { return product::multiply_block; }
+ProductLoops product_loops() { return {product::pack, product::add_terms}; }
 }  // namespace mnmt::portable
 
 #ifdef __x86_64__
@@ -17,7 +17,7 @@ namespace product {
 constexpr int kLanes = 8;
 #include "simd/matmul_loops.h"
 }  // namespace product
-MultiplyBlock block_multiplier() { return product::multiply_block; }
+ProductLoops product_loops() { return {product::pack, product::add_terms}; }
 }  // namespace mnmt::avx2
 MNMT_END_TARGET
 
@@ -27,7 +27,7 @@ namespace product {
 constexpr int kLanes = 16;
 #include "simd/matmul_loops.h"
 }  // namespace product
-MultiplyBlock block_multiplier() { return product::multiply_block; }
+ProductLoops product_loops() { return {product::pack, product::add_terms}; }
 }  // namespace mnmt::avx512
 MNMT_END_TARGET
 #endif

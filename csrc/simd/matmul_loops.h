@@ -50,14 +50,10 @@ inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 // A transposed `from` [rows, depth] into panels [depth, kProductRows], the last one padded with zeros.
 [[gnu::noinline]] inline void pack_left(Factor from, int rows, int depth, float* panels) {
   const int whole = rows / kProductRows * kProductRows;
-  for (int first = 0; first < depth; first += kPackedTogether) {
-    const int end = least(first + kPackedTogether, depth);
+  for (int k = 0; k < depth; ++k) {
+    const float* terms = from.data + k * from.column_stride;
     for (int i = 0; i < whole; i += kProductRows)
-      for (int k = first; k < end; ++k) {
-        const float* terms = from.data + k * from.column_stride + i;
-        prefetch_step(terms, 2 * kPackedTogether * from.column_stride);
-        std::memcpy(panels + i * depth + k * kProductRows, terms, kProductRows * sizeof(float));
-      }
+      std::memcpy(panels + i * depth + k * kProductRows, terms + i, kProductRows * sizeof(float));
   }
   for (int k = 0; whole < rows && k < depth; ++k)
     for (int r = 0; r < kProductRows; ++r)
@@ -121,44 +117,80 @@ inline Factor from_element(Factor factor, int64_t row, int64_t column) {
   return factor;
 }
 
-// Adds the terms from `first_term` on, `depth` of them, to a block.
-inline void multiply_terms(const Product& p, ResultBlock block, int64_t first_term, int depth, float* scratch) {
-  float* right_panels = scratch;
-  float* left_panels = scratch + kColumnBlock * kDepthBlock;
-  const Factor left = from_element(p.left, block.first_row, first_term);
+// Asks for the band of the left factor after this one, a few cache lines at each call, so that they arrive while the
+// tiles are summed. The band is `runs` stretches of `length` adjacent elements.
+class NextBand {
+ public:
+  NextBand(Factor band, int depth, int calls) {
+    const bool is_transposed = band.column_stride != 1;
+    start_ = band.data;
+    stride_ = is_transposed ? band.column_stride : band.row_stride;
+    next_ = kBandRows * band.row_stride;
+    length_ = is_transposed ? kBandRows : depth;
+    runs_ = is_transposed ? depth : kBandRows;
+    runs_per_call_ = (runs_ + calls - 1) / calls;
+  }
+
+  void prefetch_some() {
+    for (int count = 0; count < runs_per_call_ && runs_ > 0; ++count) {
+      for (int i = 0; i < length_; i += kStep) prefetch_step(start_, next_ + i);
+      next_ += stride_;
+      --runs_;
+    }
+  }
+
+ private:
+  const float* start_;
+  int64_t stride_;
+  int64_t next_;
+  int length_;
+  int runs_;
+  int runs_per_call_;
+};
+
+// Adds the terms from `first_term` on, `depth` of them, to a band of at most kBandRows rows.
+inline void multiply_band(const Product& p, ResultBlock band, int64_t first_term, int depth, const float* right_panels,
+                          float* left_panels) {
+  const Factor left = from_element(p.left, band.first_row, first_term);
   const bool left_is_packed = left.column_stride != 1;
-  pack_right(from_element(p.right, first_term, block.first_column), depth, block.columns, right_panels);
-  if (left_is_packed) pack_left(left, block.rows, depth, left_panels);
+  if (left_is_packed) pack_left(left, band.rows, depth, left_panels);
+  NextBand next(left, depth, kBandRows / kProductRows * whole_steps(band.columns) / kStep);
 
   const bool adds_to_out = p.accumulate || first_term > 0;
   TileResult result;
   result.stride = p.out_stride;
   result.addend_stride = adds_to_out ? p.out_stride : 0;
   result.relu = p.relu && first_term + depth == p.depth;
-  for (int i = 0; i < block.rows; i += kProductRows) {
-    result.rows = least(block.rows - i, kProductRows);
+  for (int i = 0; i < band.rows; i += kProductRows) {
+    result.rows = least(band.rows - i, kProductRows);
     const float* rows[kProductRows];  // past the last row, the first is computed again and not stored
     for (int r = 0; r < kProductRows; ++r)
       rows[r] = left_is_packed ? left_panels + i * depth : left.data + (r < result.rows ? i + r : i) * left.row_stride;
 
-    for (int j = 0; j < block.columns; j += kStep) {
-      const int64_t column = block.first_column + j;
-      result.out = p.out + (block.first_row + i) * p.out_stride + column;
-      result.columns = block.columns - j;
+    for (int j = 0; j < band.columns; j += kStep) {
+      const int64_t column = band.first_column + j;
+      result.out = p.out + (band.first_row + i) * p.out_stride + column;
+      result.columns = band.columns - j;
       result.addend = adds_to_out ? result.out : p.bias ? p.bias + column : nullptr;
+      next.prefetch_some();
       if (left_is_packed) {
         multiply_tile<kProductRows>(rows, right_panels + j * depth, depth, result);
-        continue;
+      } else {
+        multiply_tile<1>(rows, right_panels + j * depth, depth, result);
       }
-      // The first few tiles of these rows each ask for one of the next rows.
-      if (const int r = j / kStep; r < kProductRows)
-        for (int k = 0; k < depth; k += kStep) prefetch_step(rows[r] + k, kProductRows * left.row_stride);
-      multiply_tile<1>(rows, right_panels + j * depth, depth, result);
     }
   }
 }
 
-inline void multiply_block(const Product& p, ResultBlock block, float* scratch) {
-  for (int64_t term = 0; term < p.depth; term += kDepthBlock)
-    multiply_terms(p, block, term, least(p.depth - term, kDepthBlock), scratch);
+inline void pack(const Product& p, ResultBlock block, int64_t first_term, int depth, float* scratch) {
+  pack_right(from_element(p.right, first_term, block.first_column), depth, block.columns, scratch);
+}
+
+inline void add_terms(const Product& p, ResultBlock block, int64_t first_term, int depth, float* scratch) {
+  for (int i = 0; i < block.rows; i += kBandRows) {
+    ResultBlock band = block;
+    band.first_row += i;
+    band.rows = least(block.rows - i, kBandRows);
+    multiply_band(p, band, first_term, depth, scratch, scratch + kRightTile);
+  }
 }

@@ -21,9 +21,7 @@ class TorchAdam:
         self.moments = {kind: torch.zeros_like(weights) for kind in MOMENTS}
         self._rate = weights.new_zeros(())
         self._steps = weights.new_zeros(())
-        self._adam: Any = torch.optim.AdamW(
-            [weights], lr=self._rate, fused=True, capturable=weights.is_cuda, **_settings(stage)
-        )
+        self._adam: Any = torch.optim.AdamW([weights], lr=self._rate, fused=True, **_settings(stage))
         self._adam.state[weights] = {"step": self._steps, **self.moments}
 
     def step(self, update: Tensor, rate: Tensor, divisor: Tensor, skip: Tensor) -> None:
@@ -33,6 +31,8 @@ class TorchAdam:
         # These two attributes are how torch's GradScaler speaks to a fused optimizer.
         self._adam.grad_scale = divisor
         self._adam.found_inf = skip.float()
+        # The fused kernel does not read this flag. torch demands it during a capture, and warns of it at other times.
+        self._adam.param_groups[0]["capturable"] = rate.is_cuda and torch.cuda.is_current_stream_capturing()
         self._adam.step()
 
 

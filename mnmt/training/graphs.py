@@ -4,7 +4,9 @@ A step takes tensors from the host, and returns nothing: its effects are on tens
 result that another could overwrite, and all share one pool of memory.
 """
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -25,11 +27,17 @@ class Recorder(Protocol):
     def capture(self, step: Step) -> Step:
         """Records the step without running it, and returns its replay."""
 
+    def start_afresh(self) -> None:
+        """Later captures share no memory with earlier ones, which frees it once they are gone."""
+
 
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, step: Step) -> None:
@@ -43,14 +51,21 @@ class CudaRecorder:
 
     def capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
-        # The outer contexts put the stream back even if the capture fails as it ends. NCCL's watchdog thread makes
-        # calls that the default error mode would take for a fault of the capture.
-        with (
-            torch.cuda.device(self.device),
-            torch.cuda.stream(self.stream),
-            torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"),
-        ):
-            step()
+        try:
+            # The outer contexts put the stream back even if the capture fails as it ends. NCCL's watchdog thread makes
+            # calls that the default error mode would take for a fault of the capture.
+            with (
+                torch.cuda.device(self.device),
+                torch.cuda.stream(self.stream),
+                torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"),
+            ):
+                step()
+        except Exception:
+            # Some versions of torch leave the allocator recording after a capture that CUDA has invalidated.
+            with contextlib.suppress(RuntimeError, AttributeError):
+                torch._C._cuda_endAllocateToPool(self.stream.device_index, self.pool)
+            self.start_afresh()
+            raise
         return graph.replay
 
 
@@ -71,6 +86,7 @@ class Graphs:
         self.device = device
         self.recorder = recorder
         self._captured: dict[Hashable, _Captured] = {}
+        self._warm: set[Hashable] = set()
 
     def run(self, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
         """`step(inputs)`, with the nested tuples `inputs` on the device.
@@ -82,11 +98,22 @@ class Graphs:
             self._captured[key].replay()
             return
         on_device = to_device(inputs, self.device)
-        if self.recorder is not None:
-            # Its own copy, which later calls overwrite: on a CPU, the tensors are still the caller's.
-            self._run_and_capture(self.recorder, key, step, map_tensors(torch.clone, on_device))
-        else:
+        if self.recorder is None:
             step(on_device)
+            return
+
+        own = map_tensors(torch.clone, on_device)  # later calls overwrite them, and on a CPU they are the caller's
+        bound = functools.partial(step, own)
+        was_warm = key in self._warm
+        if not was_warm:
+            self._warm_up(self.recorder, bound)
+            self._warm.add(key)
+        try:
+            self._captured[key] = _Captured(own, self.recorder.capture(bound))
+        except Exception as error:
+            self.give_up(f"a capture failed ({describe(error)})")
+        if was_warm:  # its graph had been dropped, and nothing has taken the step yet
+            self.run(key, step, inputs)
 
     def give_up(self, reason: str) -> None:
         console.print(
@@ -96,21 +123,18 @@ class Graphs:
         self.recorder = None
         self._captured.clear()
 
-    def _run_and_capture(self, recorder: Recorder, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
+    def _warm_up(self, recorder: Recorder, step: Step) -> None:
+        """It cannot use the graphs' memory. If it needs that, they are dropped, to be captured again as they recur."""
         try:
-            recorder.warm_up(lambda: step(inputs))
+            recorder.warm_up(step)
+            return
         except torch.OutOfMemoryError:
             if not self._captured:
                 raise
-        else:
-            try:
-                self._captured[key] = _Captured(inputs, recorder.capture(lambda: step(inputs)))
-            except Exception as error:  # the warm-up has taken this step, so nothing is lost
-                self.give_up(f"a capture failed ({describe(error)})")
-            return
         # Outside the handler, whose traceback holds on to the failed step's memory.
-        self.give_up("their memory left too little for a batch of a new shape")
-        step(inputs)
+        self._captured.clear()
+        recorder.start_afresh()
+        recorder.warm_up(step)
 
     def _copy(self, destination: Tensor, source: Tensor) -> Tensor:
         return destination.copy_(pinned_for(self.device, source), non_blocking=True)

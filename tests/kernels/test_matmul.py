@@ -29,6 +29,7 @@ def matrix(rows, columns, layout):
     addend=st.sampled_from([None, "bias", "out"]),
     relu=st.booleans(),
 )
+@example(sizes=(500, 700, 300), layouts=("transposed", "rows"), addend="out", relu=False)
 @example(sizes=(480, 512, 256), layouts=("transposed", "transposed"), addend="bias", relu=True)
 def test_any_shape_and_strides(backend, sizes, layouts, addend, relu):
     torch.manual_seed(0)

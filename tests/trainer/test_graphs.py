@@ -1,5 +1,7 @@
 """Replayed updates, and the checks that make a new card safe. Without a GPU, graphs and Triton are emulated."""
 
+import functools
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from mnmt_kernels import backends
 from oracle import assert_near
 from tiny import TWO_RANKS, log, make_recipe, run, state, train_arguments
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:torch.optim")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAULTY = Path(__file__).with_name("faulty.py")
 SHORT = ["training.accumulate=2", "training.clip=1", "training.validate_every=6", "training.log_every=3"]
@@ -145,17 +148,24 @@ def test_a_replay_with_a_frozen_value_is_caught(corpus, tmp_path, eager, recorde
     assert capsys.readouterr().err.count("a replayed update does not match an eager one") == 2
 
 
-def test_graphs_give_their_memory_to_a_batch_that_needs_it(corpus, tmp_path, eager, recorder, monkeypatch, capsys):
-    warm_up, calls = recorder.warm_up, iter(range(1, 99))
+def test_graphs_give_their_memory_to_a_new_shape_and_come_back(corpus, tmp_path, eager, recorder, monkeypatch, capsys):
+    warm_up, capture, graphs_alive, refusals = recorder.warm_up, recorder.capture, weakref.WeakSet(), []
 
-    def third_runs_out(step):
-        if next(calls) == 3:
+    def needs_all_the_memory(step):
+        if graphs_alive:
+            refusals.append(len(graphs_alive))
             raise torch.OutOfMemoryError("planted")
         warm_up(step)
 
-    monkeypatch.setattr(recorder, "warm_up", third_runs_out)
-    assert_same(train(corpus, tmp_path), eager)
-    assert "their memory left too little" in capsys.readouterr().err
+    def holds_memory(step):
+        graphs_alive.add(replay := functools.partial(capture(step)))
+        return replay
+
+    monkeypatch.setattr(recorder, "warm_up", needs_all_the_memory)
+    monkeypatch.setattr(recorder, "capture", holds_memory)
+    assert_same(train(corpus, tmp_path, stages=["first"]), eager, "first")
+    assert max(refusals) > 1  # so some were captured again, with no warm-up
+    assert "warning" not in capsys.readouterr().err
 
 
 class TestWithTriton:

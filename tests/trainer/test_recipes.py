@@ -54,7 +54,7 @@ ROOT = Path(__file__).parents[2]
 )
 def test_mistakes(override, message):
     with pytest.raises(MnmtError, match=message):
-        make_recipe(".", override)
+        make_recipe(".", *override.split(" "))
 
 
 def test_a_stage_overrides_the_shared_settings_and_the_command_line_overrides_both(tmp_path):
