@@ -22,6 +22,7 @@ from mnmt.data.batching import Position
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import EOS, PAD
 from mnmt.devices import autocast
+from mnmt.model import attention
 from mnmt.model.folder import Card, Model
 from mnmt.training.feed import Feed
 from mnmt.training.recipe import Stage
@@ -132,8 +133,9 @@ def test_noise(race, shrink):
 
 
 @pytest.mark.parametrize("plain", [[], ["attention"]], ids=["kernels", "v100"])
-def test_calls(race, plain):
+def test_calls(race, plain, monkeypatch):
     """A CPU makes the same calls as a GPU does without graphs, and no call depends on the size of the batch."""
+    monkeypatch.setattr(attention, "_widens", lambda _: False)  # a CPU's own detour, through float32
     size = SIZES["Transformer-base"]
     stage = Stage(**CROSSCONST, batch_tokens=16, precision="fp16", clip=1, plain=[*plain, "graphs"])
     training = Training(make_models(size)[0], size, stage)

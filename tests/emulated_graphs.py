@@ -45,9 +45,6 @@ class Tape(TorchDispatchMode):
 
 
 class Recorder:
-    def __init__(self, device=None):
-        pass
-
     def start_afresh(self):
         pass
 

@@ -57,7 +57,8 @@ inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
   }
   for (int k = 0; whole < rows && k < depth; ++k)
     for (int r = 0; r < kProductRows; ++r)
-      panels[whole * depth + k * kProductRows + r] = whole + r < rows ? from.data[k * from.column_stride + whole + r] : 0;
+      panels[whole * depth + k * kProductRows + r] =
+          whole + r < rows ? from.data[k * from.column_stride + whole + r] : 0;
 }
 
 // Where a tile's sums go, and what happens to them on the way.

@@ -54,9 +54,14 @@ def split_heads(padded: Tensor, parts: int, heads: int) -> Tensor:
 
 def padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     """[B, heads, L, d] each → [B, L, width]."""
-    if query.is_cpu and query.requires_grad and query.itemsize < 4:
-        with torch.autocast("cpu", enabled=False):  # torch's half-precision backward is several times slower
+    if _widens(query):
+        with torch.autocast("cpu", enabled=False):
             return padded_attention(query.float(), key.float(), value.float(), mask, causal).to(query.dtype)
     mask = None if mask is None else mask[:, None, None, :]
     with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext():
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
+
+
+def _widens(query: Tensor) -> bool:
+    """On a CPU, torch's half-precision backward is several times slower than its float32 one."""
+    return query.is_cpu and query.requires_grad and query.itemsize < 4

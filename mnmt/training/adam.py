@@ -42,7 +42,8 @@ class ApexAdam:
     can_replay = False
 
     def __init__(self, weights: Tensor, gradient: Tensor, stage: Stage) -> None:
-        weights.grad = self._gradient = gradient
+        weights.grad = gradient
+        self._gradient = gradient
         self.moments = {kind: torch.zeros_like(weights) for kind in MOMENTS}
         self._adam = _fused_adam(weights, _settings(stage))
         self._adam.state[weights] = dict(self.moments)

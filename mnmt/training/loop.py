@@ -73,7 +73,7 @@ class StageTrainer:
 
     def _begin(self) -> None:
         """A checkpoint before the first update, which records the settings and is there to go back to."""
-        self.world.share(self.updater.weights.values)  # unlike CPUs may draw other weights from one seed
+        self.world.share(self.updater.weights.values)  # two kinds of CPU may draw other weights from one seed
         self.updater.weights.cast()
         has_best = self.progress.best_loss is not None
         if self.stored and has_best and what_it_measures(self.stored.stage) != what_it_measures(self.stage):

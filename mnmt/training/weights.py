@@ -24,7 +24,8 @@ class Weights:
         cast = [] if dtype == torch.float32 else _factors(network)
         order = dict.fromkeys([*cast, *parameters])  # what is cast comes first, so that one copy does it
         self._shapes = {name: parameters[name].shape for name in order}
-        self._starts, end = {}, 0
+        self._starts = {}
+        end = 0
         for name, shape in self._shapes.items():
             self._starts[name] = end
             end += -(-shape.numel() // _ALIGNMENT) * _ALIGNMENT

@@ -44,5 +44,5 @@ if fault == "kill":
 elif fault == "memory":
     update.forward = run_out_of_memory_on_rank_1
 else:
-    graphs.recorder_for = FailsOnceOnRank1
+    graphs.recorder_for = lambda _: FailsOnceOnRank1()
 main()

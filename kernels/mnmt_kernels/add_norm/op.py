@@ -18,7 +18,7 @@ _MODULES = {"cpu": "mnmt_kernels.add_norm.cpu", "triton": "mnmt_kernels.add_norm
 
 def add_norm(inputs: Inputs, dropout: Dropout, dtype: torch.dtype, *, wants_wide: bool, backend: str) -> Outputs:
     """`reference.add_norm`, by the "cpu", "triton" or "torch" backend. `wide` may be None unless it is wanted."""
-    if not dropout.threshold:
+    if dropout.threshold == 0:
         inputs = inputs._replace(keys=None)
     if backend == "torch":
         return reference.add_norm(inputs, dropout, dtype)
