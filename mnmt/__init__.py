@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from mnmt.training.recipe import load_recipe
     from mnmt.training.run import prepare, train
 
-__all__ = ["MnmtError", "Translator", "load_recipe", "prepare", "train"]
+__version__ = "0.1.0"
+__all__ = ["MnmtError", "Translator", "__version__", "load_recipe", "prepare", "train"]
 
 # Loaded on first use, so that `import mnmt.losses` brings in nothing of the trainer.
 _HOMES = {

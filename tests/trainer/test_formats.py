@@ -110,7 +110,10 @@ def test_monolingual_data_v1_trains(tmp_path):
 
 
 def test_scores_v1():
-    assert storage.read_json(V1 / "run" / "only" / "scores.json", "scores")["supervised"]["chrf"] > 0
+    scores = storage.read_json(V1 / "run" / "only" / "scores.json", "scores")
+    assert (scores["beam"], scores["length_penalty"], scores["pivot"]) == (5, 1.0, None)
+    assert scores["supervised"] == {"bleu": 17.3688436061844, "chrf": 40.10607630173499, "wrong_language": 0.0}
+    assert scores["zero_shot"] == {"bleu": None, "chrf": None, "wrong_language": None}
 
 
 @pytest.mark.parametrize(
