@@ -41,6 +41,7 @@ def backward(
             grad_residual=gradients.residual,
             parts=parts,
             rows=rows,
+            maxnreg=64 if card.is_before_ampere() else None,  # left alone, ptxas spills there to stay within 48
             **settings,
         )
     torch.sum(parts, 0, out=gradients.parameters)

@@ -18,6 +18,11 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+def is_before_ampere() -> bool:
+    """Of the card that Triton is about to compile for."""
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch < 80
+
+
 @contextlib.contextmanager
 def launching_on(tensor: Tensor) -> Iterator[None]:
     """Triton launches on the current device. Its interpreter is numpy, which would warn of every infinity."""

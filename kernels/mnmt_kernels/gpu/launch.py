@@ -111,6 +111,7 @@ def _fused(
             LANES=_lanes(width, warps),
             WIDTH=width,
             num_warps=warps,
+            maxnreg=128 if card.is_before_ampere() else None,  # left alone, ptxas spills there to stay within 64
             enable_fp_fusion=True,
             sanitize_overflow=False,  # debug=True is there for one assertion, and would check every sum in the loops
         )
