@@ -16,7 +16,7 @@ NANOBIND = Path(nanobind.include_dir()).parent
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 # No -ffast-math: infinities and NaN carry meaning. No -march: the instruction set is chosen at run time.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
-CUDA = Path("csrc/cuda")
+CUDA = Path("csrc/mining/cuda")
 NVCC = shutil.which("nvcc", path=f"{os.environ['CUDA_HOME']}/bin" if "CUDA_HOME" in os.environ else None)
 # Machine code runs on later chips of its major version. The PTX is for any other later chip.
 ARCHITECTURES = ["70", "75", "80", "90", "100", "120"]

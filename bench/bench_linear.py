@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import peers
 from measure import DEVICE, HALF, OURS, Contender
 from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
-from mnmt_kernels.chunks import default_budget
-from mnmt_kernels.products import multiply, product_dtype
+from mnmt_kernels.loss.chunks import default_budget
+from mnmt_kernels.matmul.products import multiply, product_dtype
 
 SHAPES = [(4096, 512, 32_000), (512, 1024, 250_027)]  # rows, width, vocabulary
 

@@ -11,7 +11,7 @@ from mnmt.data.batching import cut_by_tokens
 from mnmt.data.vocabulary import EOS, PAD
 from mnmt.decoding.search import beam_search
 from mnmt.devices import autocast, choose_device, choose_dtype
-from mnmt.mining._encoders import pooled_states
+from mnmt.embedding.encoders import pooled_states
 from mnmt.model.export import specification
 from translation import ENCODER_SIZES, MAX_LENGTH, SIZES, make_models, padded
 from updates import TAG

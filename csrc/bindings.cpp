@@ -1,53 +1,23 @@
-// The Python module. It takes addresses and strides, so it trusts its callers in mnmt_kernels.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
+// The Python module. Each operation adds its own names, in its folder's bindings.cpp.
 #include <nanobind/stl/vector.h>
 
-#include <tuple>
-
 #include "buffer.h"
-#include "loss.h"
+#include "floats.h"
+#include "isa.h"
+#include "python.h"
 
-namespace nb = nanobind;
 using namespace mnmt;
 
 namespace mnmt {
+void bind_add_norm(nb::module_& m);
+void bind_attention(nb::module_& m);
+void bind_best(nb::module_& m);
+void bind_loss(nb::module_& m);
+void bind_matmul(nb::module_& m);
 void bind_mining(nb::module_& m);
-void bind_model(nb::module_& m);
 }  // namespace mnmt
 
-namespace {
-
-using PyView = std::tuple<uintptr_t, int64_t, int64_t, int64_t>;
-using PyShape = std::tuple<int64_t, int64_t, int64_t>;
-using PyTerms = std::tuple<double, double, double, double, double>;
-
-View view(const PyView& v) {
-  return std::apply([](auto... fields) { return View{fields...}; }, v);
-}
-
-void init_problem(Problem* self, Isa isa, int threads, Dtype dtype, PyShape shape, PyView a, PyView b, uintptr_t target,
-                  PyTerms terms, unsigned work) {
-  const auto [outer, inner, vocab] = shape;
-  const auto [w0, w1, k0, k1, smoothing] = terms;
-  new (self) Problem{isa,
-                     threads,
-                     dtype,
-                     outer * inner,
-                     inner,
-                     vocab,
-                     view(a),
-                     view(b),
-                     reinterpret_cast<const int64_t*>(target),
-                     {w0, w1, k0, k1, smoothing},
-                     work};
-}
-
-}  // namespace
-
 NB_MODULE(_native, m) {
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::enum_<Isa>(m, "Isa")
       .value("avx512_vnni", Isa::avx512_vnni)
       .value("avx512", Isa::avx512)
@@ -60,31 +30,10 @@ NB_MODULE(_native, m) {
   m.def("supported_isas", supported_isas);
   m.def("is_amd", is_amd);
   m.def("advise_huge_pages", advise_huge_pages);
+  bind_add_norm(m);
+  bind_attention(m);
+  bind_best(m);
+  bind_loss(m);
+  bind_matmul(m);
   bind_mining(m);
-  bind_model(m);
-
-  nb::class_<Problem>(m, "Problem")
-      .def("__init__", init_problem)
-      .def(
-          "forward",
-          [](const Problem& self, std::optional<int64_t> ignore_index, uintptr_t loss, uintptr_t saved) {
-            loss_forward(self, ignore_index, reinterpret_cast<float*>(loss), reinterpret_cast<Saved*>(saved));
-          },
-          nb::arg("ignore_index").none(), nb::arg("loss"), nb::arg("saved"), without_gil)
-      .def(
-          "backward",
-          [](const Problem& self, uintptr_t saved, uintptr_t upstream, PyView grad_a, PyView grad_b) {
-            loss_backward(self, reinterpret_cast<const Saved*>(saved), reinterpret_cast<const float*>(upstream),
-                          view(grad_a), view(grad_b));
-          },
-          without_gil)
-      .def(
-          "fused",
-          [](const Problem& self, std::optional<int64_t> ignore_index, uintptr_t upstream, uintptr_t loss,
-             uintptr_t saved, bool write_a, bool write_b) {
-            loss_fused(self, ignore_index, reinterpret_cast<const float*>(upstream), reinterpret_cast<float*>(loss),
-                       reinterpret_cast<Saved*>(saved), write_a ? self.a : View{}, write_b ? self.b : View{});
-          },
-          nb::arg("ignore_index").none(), nb::arg("upstream"), nb::arg("loss"), nb::arg("saved"), nb::arg("write_a"),
-          nb::arg("write_b"), without_gil);
 }

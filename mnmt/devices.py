@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mnmt import torch_builds
 from mnmt.errors import MnmtError
-from mnmt_kernels.products import product_dtype
+from mnmt_kernels.matmul.products import product_dtype
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Nest = TypeVar("Nest")

@@ -12,6 +12,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are defined
 
 from mnmt_kernels import backends, cpu
+from mnmt_kernels.loss import backends as loss_backends
+
+_KERNEL_TESTS = {"kernels", "losses", "mining"}  # however few threads the process has, these must share work
 
 settings.register_profile(
     "seeded",
@@ -102,7 +105,7 @@ def _interpreter_rounds_like_a_gpu():
 def _no_tuning(request, monkeypatch):
     """On a card, every vocabulary of every test would be timed."""
     if torch.cuda.is_available() and importlib.util.find_spec("triton") and "tuning" not in request.node.name:
-        monkeypatch.setattr("mnmt_kernels.gpu.tuning._can_time", lambda _: False)
+        monkeypatch.setattr("mnmt_kernels.loss.gpu_tuning._can_time", lambda _: False)
 
 
 @pytest.fixture
@@ -111,18 +114,18 @@ def as_on_a_card(monkeypatch):
     pytest.importorskip("triton")
     if not torch.cuda.is_available():
         monkeypatch.setitem(backends._NATIVE_TO, "cpu", "triton")
-    monkeypatch.setattr(backends, "_passed", set())
-    monkeypatch.setattr(backends, "_failed", set())
-    backends.choose.cache_clear()
+    monkeypatch.setattr(loss_backends, "_passed", set())
+    monkeypatch.setattr(loss_backends, "_failed", set())
+    loss_backends.choose.cache_clear()
     yield "cuda" if torch.cuda.is_available() else "cpu"
-    backends.choose.cache_clear()
+    loss_backends.choose.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def set_threads(request):
     """Restored after every test: CTranslate2 sets OpenMP's thread count too, and training's last bits depend on it."""
     before = torch.get_num_threads()
-    if request.path.parent.name in ("kernels", "losses", "mining"):  # however few the process has, they share work
+    if _KERNEL_TESTS & {request.path.parent.name, request.path.parent.parent.name}:
         torch.set_num_threads(max(before, 2))
     yield torch.set_num_threads
     torch.set_num_threads(before)

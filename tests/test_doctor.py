@@ -15,7 +15,9 @@ from typer.testing import CliRunner
 from mnmt import MnmtError, devices, torch_builds
 from mnmt.cli.main import app
 from mnmt.doctor import findings as doctor
-from mnmt_kernels import backends, cpu
+from mnmt_kernels import cpu
+from mnmt_kernels.loss import backends
+from mnmt_kernels.loss import cpu as loss_cpu
 from mnmt_kernels.mining import backends as miners
 
 
@@ -29,8 +31,10 @@ def test_every_path_of_this_cpu_is_checked(monkeypatch):
 
 
 def test_a_wrong_kernel_fails_it(monkeypatch):
-    backward = cpu.backward
-    monkeypatch.setattr(cpu, "backward", lambda rows, saved, scale, *out: backward(rows, saved, scale * 1.001, *out))
+    backward = loss_cpu.backward
+    monkeypatch.setattr(
+        loss_cpu, "backward", lambda rows, saved, scale, *out: backward(rows, saved, scale * 1.001, *out)
+    )
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert "crossconst_loss in torch.float32 is off by 1.0e-03" in result.stdout

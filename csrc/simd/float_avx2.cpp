@@ -22,10 +22,10 @@ inline void store(Half* to, Pair v) {
 
 #include "simd/steps.h"
 // The loops come after what they use.
-#include "simd/add_norm_loops.h"
-#include "simd/attention_loops.h"
-#include "simd/best_loops.h"
-#include "simd/loss_loops.h"
+#include "add_norm/loops.h"
+#include "attention/loops.h"
+#include "best/loops.h"
+#include "loss/loops.h"
 
 }  // namespace mnmt::avx2
 MNMT_END_TARGET

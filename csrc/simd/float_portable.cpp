@@ -40,9 +40,9 @@ inline void store(Half* to, Pair v) {
 
 #include "simd/steps.h"
 // The loops come after what they use.
-#include "simd/add_norm_loops.h"
-#include "simd/attention_loops.h"
-#include "simd/best_loops.h"
-#include "simd/loss_loops.h"
+#include "add_norm/loops.h"
+#include "attention/loops.h"
+#include "best/loops.h"
+#include "loss/loops.h"
 
 }  // namespace mnmt::portable

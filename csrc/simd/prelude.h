@@ -17,12 +17,12 @@
 #include <type_traits>
 #include <utility>
 
-#include "loss_block.h"
+#include "loss/block.h"
 #include "mining/tiles.h"
-#include "model/add_norm.h"
-#include "model/attention.h"
-#include "model/best.h"
-#include "model/matmul.h"
+#include "add_norm/add_norm.h"
+#include "attention/attention.h"
+#include "best/best.h"
+#include "matmul/matmul.h"
 
 #define MNMT_PRAGMA(text) _Pragma(#text)
 #define MNMT_UNROLL MNMT_PRAGMA(GCC unroll 16)

@@ -1,4 +1,4 @@
-"""The "cpu" backend: hands addresses and strides to the C++ kernels in csrc/."""
+"""What every call of a C++ kernel needs: the instruction set, the threads, and addresses."""
 
 import os
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from mnmt_kernels import _native
-from mnmt_kernels.terms import Rows, Writes
 
 DTYPES = {
     torch.float32: _native.Dtype.float32,
@@ -37,46 +36,7 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
-    _problem(rows).forward(ignore_index, loss.data_ptr(), saved.data_ptr())
-
-
-def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None) -> None:
-    _problem(rows).backward(saved.data_ptr(), upstream.data_ptr(), _view(grad_a), _view(grad_b))
-
-
-def fused(rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes) -> None:
-    _problem(rows).fused(
-        ignore_index=ignore_index,
-        upstream=upstream.data_ptr(),
-        loss=loss.data_ptr(),
-        saved=saved.data_ptr(),
-        write_a=writes.a,
-        write_b=writes.b,
-    )
-
-
 def prepare_output(fresh: Tensor) -> None:
     """Asks for huge pages under it."""
     if fresh.nbytes >= 2 * _HUGE_PAGE:
         _native.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
-
-
-def _problem(rows: Rows) -> _native.Problem:
-    return _native.Problem(
-        *machine(),
-        DTYPES[rows.a.dtype],
-        tuple(rows.a.shape),
-        _view(rows.a),
-        _view(rows.b),
-        rows.target.data_ptr(),
-        rows.terms,
-        rows.work,
-    )
-
-
-def _view(tensor: Tensor | None) -> tuple[int, int, int, int]:
-    if tensor is None:
-        return 0, 0, 0, 0
-    outer, inner, column = tensor.stride()
-    return tensor.data_ptr(), outer, inner, column

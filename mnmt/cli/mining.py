@@ -62,8 +62,9 @@ def mine(
 
     For many GPUs: torchrun --nproc-per-node N -m mnmt mine ...
     """
+    from mnmt.bitext import texts as _texts
     from mnmt.cli.tables import print_quality
-    from mnmt.mining import Approximate, _texts
+    from mnmt.mining import Approximate
 
     if encoder is None and None in (src_embeddings, trg_embeddings):
         raise MnmtError("give --src-embeddings and --trg-embeddings, or an --encoder")
@@ -103,9 +104,9 @@ def embed(
 ) -> None:
     """Write an embedding for each line. A blank line's is zero."""
     from mnmt import storage
+    from mnmt.bitext.corpus import Corpus
     from mnmt.devices import choose_device
-    from mnmt.mining._corpus import Corpus
-    from mnmt.mining._encoders import load_encoder
+    from mnmt.embedding.encoders import load_encoder
 
     storage.check_output_file(output, [text, *Path(encoder).expanduser().glob("*.*")])
     corpus = Corpus.read(text, encoding, ids=ids)
@@ -128,8 +129,9 @@ def similarity(
     """Score similarity search. It prints how often a sentence's nearest is its translation, for every direction."""
     from mnmt.cli.tables import print_accuracies
     from mnmt.devices import choose_device
-    from mnmt.mining import _picture, _similarity
-    from mnmt.mining._encoders import load_encoder
+    from mnmt.embedding import picture as _picture
+    from mnmt.embedding import similarity as _similarity
+    from mnmt.embedding.encoders import load_encoder
 
     texts, panels = _similarity.read_multi_way(files, languages.replace(",", " ").split()), {}
     if plot:

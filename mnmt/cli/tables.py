@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mnmt.bitext.gold import Quality
 from mnmt.evaluation.scores import METRICS, Scores
-from mnmt.mining._gold import Quality
 
 TITLES = {"bleu": "BLEU", "chrf": "chrF", "wrong_language": "Wrong language, %"}
 

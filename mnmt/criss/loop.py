@@ -11,8 +11,8 @@ from mnmt.criss import pairs, report, text
 from mnmt.criss.record import FILE_NAME, Record, RoundSettings, Scoring
 from mnmt.data.corpus import Corpus, find_bitexts
 from mnmt.data.vocabulary import Vocabulary
+from mnmt.embedding.encoders import Encoder, load_encoder
 from mnmt.errors import MnmtError, import_extra
-from mnmt.mining._encoders import Encoder, load_encoder
 from mnmt.model.folder import Model, weights_digest
 from mnmt.settings import changes, validate
 from mnmt.terminal import console

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from mnmt.bitext.gold import Quality
 from mnmt.criss.record import Histogram, Mined
 from mnmt.criss.text import fingerprint, sentences_file
 from mnmt.criss.whitening import whitened
 from mnmt.data.corpus import Bitext, Corpus, find_bitexts
 from mnmt.data.prepare import held_out
 from mnmt.data.text import read_lines, write_lines
+from mnmt.embedding.encoders import Encoder
 from mnmt.errors import MnmtError
 from mnmt.mining import Approximate, mine, open_embeddings
-from mnmt.mining._encoders import Encoder
-from mnmt.mining._gold import Quality
 from mnmt.training.recipe import Criss
 from mnmt.world import World
 

@@ -16,9 +16,9 @@ from mnmt.criss.whitening import whitened
 from mnmt.data.corpus import find_bitexts
 from mnmt.data.text import read_lines
 from mnmt.decoding.translator import Translator
+from mnmt.embedding.encoders import Encoder, load_encoder
+from mnmt.embedding.similarity import accuracies
 from mnmt.evaluation.scores import evaluate
-from mnmt.mining._encoders import Encoder, load_encoder
-from mnmt.mining._similarity import accuracies
 from mnmt.terminal import console
 from mnmt.training.recipe import Criss, Recipe
 

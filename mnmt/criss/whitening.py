@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mnmt.mining._encoders import Encoder
+from mnmt.embedding.encoders import Encoder
 
 _POWER = 0.25
 _FLOOR = 1e-3  # of the mean variance; a layer norm leaves one direction with none

@@ -12,7 +12,7 @@ from mnmt.data.vocabulary import EOS
 from mnmt.decoding.cache import make_cache
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import Branch, DecoderLayer, Transformer
-from mnmt_kernels.best import best_of_rows
+from mnmt_kernels.best.op import best_of_rows
 
 
 class Decoder:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mnmt import losses
-from mnmt_kernels import checks
+from mnmt_kernels.add_norm import check as add_norm_check
+from mnmt_kernels.attention import check as attention_check
 from mnmt_kernels.checks import TOLERANCE, compare
 
 
@@ -47,13 +48,13 @@ def check_mining(device: torch.device) -> str:
 
 def check_attention(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
     for dtype in dtypes:
-        checks.check_attention(backend, device, dtype, heads=2, width=128)
+        attention_check.check_attention(backend, device, dtype, heads=2, width=128)
     return "attention"
 
 
 def check_add_norm(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
     for dtype in dtypes:
-        checks.check_add_norm(backend, device, dtype, width=512, post_norm=dtype != torch.bfloat16)
+        add_norm_check.check_add_norm(backend, device, dtype, width=512, post_norm=dtype != torch.bfloat16)
     return "add_norm"
 
 
@@ -66,7 +67,7 @@ def check_products() -> str:
 
 
 def check_beam() -> str:
-    from mnmt_kernels.best import best_of_rows
+    from mnmt_kernels.best.op import best_of_rows
 
     logits = 3 * torch.randn(6, 1001)
     (values, columns, apart), log_p = best_of_rows(logits, 5, 0), logits.double().log_softmax(1)

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from mnmt.losses import _checks, _options, _reduction
 from mnmt.losses._options import LinearOptions, PairedLinearOptions, Weights
 from mnmt.losses._reduction import LossResult
-from mnmt_kernels.linear_op import linear_loss
+from mnmt_kernels.loss.linear_op import linear_loss
 
 
 def linear_cross_entropy(

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 from mnmt.losses import _checks, _options, _reduction
 from mnmt.losses._options import LogitsOptions, Weights
 from mnmt.losses._reduction import LossResult
-from mnmt_kernels.logits_op import row_losses
+from mnmt_kernels.loss.op import row_losses
 
 
 def cross_entropy(logits: Tensor, target: Tensor, **options: Unpack[LogitsOptions]) -> LossResult:

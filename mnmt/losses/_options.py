@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
-from mnmt_kernels import backends
-from mnmt_kernels.terms import Terms
+from mnmt_kernels.loss import backends
+from mnmt_kernels.loss.terms import Terms
 
 
 class CommonOptions(TypedDict, total=False):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mnmt.losses._options import Options
-from mnmt_kernels.terms import Saved
+from mnmt_kernels.loss.terms import Saved
 
 
 @dataclasses.dataclass(frozen=True)

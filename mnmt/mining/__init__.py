@@ -1,8 +1,8 @@
 """Margin-based bitext mining. docs/mining.md is the manual."""
 
 from mnmt.mining._api import Neighbours, Pairs, mine, score_pairs, two_way_top_k
-from mnmt.mining._files import open_embeddings
 from mnmt.mining._options import Approximate, SearchOptions
+from mnmt.vectors.files import open_embeddings
 
 __all__ = [
     "Approximate",

@@ -16,8 +16,8 @@ from typing_extensions import Unpack
 from mnmt.errors import MnmtError
 from mnmt.mining import _margins
 from mnmt.mining._options import Options, SearchOptions, check_choice
-from mnmt.mining._rows import Matrix, Rows
 from mnmt.mining._search import search
+from mnmt.vectors.rows import Matrix, Rows
 from mnmt_kernels.mining.keys import MARGINS, indices_of, scores_of
 
 Indices = Tensor | NDArray[Any] | Sequence[int]

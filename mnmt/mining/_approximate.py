@@ -10,7 +10,7 @@ from torch import Tensor
 from mnmt.errors import MnmtError, import_extra
 from mnmt.mining._job import Job, block, count_blocks
 from mnmt.mining._options import Approximate
-from mnmt.mining._rows import Rows
+from mnmt.vectors.rows import Rows
 from mnmt_kernels.mining import backends
 from mnmt_kernels.mining.keys import NO_KEY, make_keys, offer
 

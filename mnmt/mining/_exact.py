@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mnmt.mining._job import Job, block, count_blocks
-from mnmt.mining._rows import empty_rows
+from mnmt.vectors.rows import empty_rows
 from mnmt_kernels.mining import backends
 from mnmt_kernels.mining.keys import Side
 

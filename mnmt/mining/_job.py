@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mnmt.errors import MnmtError
-from mnmt.mining._rows import Rows
+from mnmt.vectors.rows import Rows
 from mnmt_kernels.mining import backends
 
 

@@ -9,10 +9,8 @@ import torch
 from typing_extensions import TypedDict
 
 from mnmt.errors import MnmtError
+from mnmt.vectors.limits import MAX_ROWS, check_count
 
-MAX_K = 256
-MAX_DIM = 16_384  # the error bounds are proven up to here
-MAX_ROWS = 2**31 - 1
 DEFAULT_BUDGET = 1 << 30
 
 
@@ -68,11 +66,6 @@ class Options:
             raise MnmtError(f"approximate must be None or an Approximate(), got {self.approximate!r}")
         if self.distributed and not torch.distributed.is_initialized():
             raise MnmtError("distributed=True needs torch.distributed.init_process_group() to have been called")
-
-
-def check_count(name: str, value: object, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
-        raise MnmtError(f"{name} must be a whole number from 1 to {most:,}, got {value!r}")
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

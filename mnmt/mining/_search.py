@@ -15,10 +15,11 @@ from mnmt.errors import MnmtError
 from mnmt.mining._approximate import FEWEST_ROWS, Indexed
 from mnmt.mining._exact import Exact
 from mnmt.mining._job import Job, Method
-from mnmt.mining._options import MAX_K, Options, check_count
-from mnmt.mining._rows import Rows
+from mnmt.mining._options import Options
 from mnmt.mining._state import State, StateFiles, in_pieces
 from mnmt.terminal import console, progress_bar
+from mnmt.vectors.limits import MAX_K, check_count
+from mnmt.vectors.rows import Rows
 from mnmt.world import World, join
 from mnmt_kernels.mining.keys import NO_KEY, offer
 

@@ -17,6 +17,8 @@ from mnmt.training.recipe import Stage
 from mnmt.training.update import Updater
 from mnmt.world import World
 from mnmt_kernels import backends, checks
+from mnmt_kernels.add_norm import check as add_norm_check
+from mnmt_kernels.attention import check as attention_check
 from mnmt_kernels.attention import cpu as cpu_attention
 
 _GPU_ATTENTION = "mnmt_kernels.attention.gpu"  # it needs Triton
@@ -31,10 +33,10 @@ def checked_backends(model: ModelSettings, stage: Stage, device: torch.device, d
     native = backends.native(device)
 
     def check_add_norm() -> None:
-        checks.check_add_norm(native, device, dtype, model.width, post_norm=model.norm == "post")
+        add_norm_check.check_add_norm(native, device, dtype, model.width, post_norm=model.norm == "post")
 
     def check_attention() -> None:
-        checks.check_attention(native, device, dtype, model.heads, model.width)
+        attention_check.check_attention(native, device, dtype, model.heads, model.width)
 
     def choose(name: str, check: Callable[[], None]) -> str:
         if native == "torch" or name in stage.plain:

@@ -17,15 +17,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mnmt_kernels import card
 from mnmt_kernels.add_norm import gpu as add_norm_gpu
 from mnmt_kernels.add_norm.op import add_norm
 from mnmt_kernels.add_norm.reference import Dropout, Inputs
 from mnmt_kernels.attention import gpu as attention_gpu
 from mnmt_kernels.attention.op import packed_attention
 from mnmt_kernels.attention.reference import Sentences
-from mnmt_kernels.gpu import card, launch, tuning
-from mnmt_kernels.logits_op import make_rows
-from mnmt_kernels.terms import Terms, Writes, empty_results
+from mnmt_kernels.loss import gpu as launch
+from mnmt_kernels.loss import gpu_tuning as tuning
+from mnmt_kernels.loss.op import make_rows
+from mnmt_kernels.loss.terms import Terms, Writes, empty_results
 
 CROSSCONST, RDROP = Terms(1, 0, 0.25, 0, 0.1), Terms(1, 1, 2.5, 2.5, 0.1)
 LOGITS_CASES = {  # dtype, terms, stats, transposed, in place

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mnmt.losses import CrossConSTLoss, consistency_loss, cross_entropy, crossconst_loss
-from mnmt_kernels import backends
+from mnmt_kernels.loss import backends
 
 LOGITS, TARGET = torch.zeros(2, 5), torch.zeros(2, dtype=torch.int64)
 
@@ -87,7 +87,7 @@ class TestBackendChoice:
     def test_a_named_backend_that_cannot_run_raises(self, monkeypatch):
         with pytest.raises(RuntimeError, match=r'backend="cpu" .*not torch\.float64'):
             cross_entropy(LOGITS.double(), TARGET, backend="cpu")
-        monkeypatch.setattr(pytest.importorskip("mnmt_kernels.gpu.launch"), "INTERPRETED", False)
+        monkeypatch.setattr(pytest.importorskip("mnmt_kernels.card"), "INTERPRETED", False)
         with pytest.raises(RuntimeError, match='backend="triton" needs CUDA tensors, and these are on cpu'):
             cross_entropy(LOGITS, TARGET, backend="triton")
 
@@ -100,7 +100,7 @@ class TestBackendChoice:
         assert results == pytest.approx([np.log(5)] * 2)
 
     def test_auto_picks_the_native_kernels(self):
-        assert backends.choose("auto", torch.device("cpu"), torch.bfloat16).__name__ == "mnmt_kernels.cpu"
+        assert backends.choose("auto", torch.device("cpu"), torch.bfloat16).__name__ == "mnmt_kernels.loss.cpu"
 
     def test_an_unknown_instruction_set(self, monkeypatch):
         monkeypatch.setenv("MNMT_CPU_ISA", "sve")

@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mnmt import losses
 from mnmt.losses import linear_consistency_loss, linear_cross_entropy, linear_crossconst_loss
-from mnmt_kernels import backends, products
-from mnmt_kernels.linear_op import linear_loss, linear_loss_backward
+from mnmt_kernels.loss import backends
+from mnmt_kernels.loss.linear_op import linear_loss, linear_loss_backward
+from mnmt_kernels.matmul import products
 from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_near, run, textbook
 
 # Half precision rounds three times: the logits, their gradient and the result.

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from mnmt.losses import CrossConSTLoss, consistency_loss, crossconst_loss
-from mnmt_kernels.logits_op import row_gradients, row_losses
+from mnmt_kernels.loss.op import row_gradients, row_losses
 from oracle import ALL_TERMS, CROSSCONST, assert_matches, assert_near, expected, make_batch, run
 
 

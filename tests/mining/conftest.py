@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="session")
 def emulated_cuda(tmp_path_factory, worker_id):
-    """mnmt_kernels.mining.cuda, with its own kernels built for the CPU."""
+    """mnmt_kernels.mining.gpu, with its own kernels built for the CPU."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("the emulation of CUDA needs Linux on x86")
     folder = tmp_path_factory.getbasetemp()
@@ -33,7 +33,7 @@ def emulated_cuda(tmp_path_factory, worker_id):
         if not library.exists():
             subprocess.run(["c++", *flags, *(f"-I{path}" for path in includes), *sources, "-o", library], check=True)
     with mock.patch.object(mnmt_kernels, "_cuda", _load("emulated._cuda", library), create=True):
-        module = _load("emulated.cuda", Path(reference.__file__).with_name("cuda.py"))
+        module = _load("emulated.cuda", Path(reference.__file__).with_name("gpu.py"))
     module._stream = lambda device: (0, 0)
     module._has_half_products = lambda device: True
     module._half_product = lambda a, b, out: torch.mm(a.float(), b.float().T, out=out)

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "cuda/mining.h"
+#include "mining/cuda/mining.h"
 
 #define MNMT_EMULATE_CUDA
 #define __global__
@@ -137,5 +137,5 @@ void launch(Stream, void (*kernel)(Parameters...), int64_t blocks, int threads, 
 }  // namespace
 }  // namespace mnmt::cuda
 
-#include "cuda/bindings.cpp"
-#include "cuda/mining.cu"
+#include "mining/cuda/bindings.cpp"
+#include "mining/cuda/mining.cu"

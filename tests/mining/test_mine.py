@@ -131,7 +131,7 @@ def test_an_extension_that_cannot_launch_gives_way_to_torch(monkeypatch):
     def launch(*_):
         raise RuntimeError("CUDA: no kernel image")
 
-    monkeypatch.setitem(sys.modules, "mnmt_kernels.mining.cuda", types.SimpleNamespace(cosines=launch))
+    monkeypatch.setitem(sys.modules, "mnmt_kernels.mining.gpu", types.SimpleNamespace(cosines=launch))
     monkeypatch.setattr(torch, "zeros", lambda *shape, **_: torch.empty(shape))
     with pytest.warns(RuntimeWarning, match="no kernel image.*V100 needs CUDA 12"):
         assert backends.choose.__wrapped__(torch.device("cuda")) is reference

@@ -10,9 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from mnmt import MnmtError
+from mnmt.bitext import texts as _texts
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
-from mnmt.mining import _encoders, _texts
+from mnmt.embedding import encoders as _encoders
 from tiny import MNMT, TWO_RANKS, run
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"

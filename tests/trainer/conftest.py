@@ -4,7 +4,7 @@ import mnmt
 from mnmt.data.toy import write_toy_corpus
 from mnmt.decoding import search
 from mnmt.model import attention
-from mnmt_kernels import best
+from mnmt_kernels.best import op as best
 from tiny import make_recipe
 
 

@@ -21,7 +21,7 @@ from mnmt.criss.whitening import whitened
 from mnmt.data.corpus import Bitext
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.toy import write_toy_corpus
-from mnmt.mining._encoders import Encoder
+from mnmt.embedding.encoders import Encoder
 from mnmt.model.folder import Card, DecodingSettings, Model, weights_digest
 from mnmt.model.transformer import ModelSettings
 from mnmt.training.recipe import parse_recipe

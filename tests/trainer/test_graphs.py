@@ -10,7 +10,7 @@ import torch
 import emulated_graphs
 import mnmt
 from mnmt.training import checkpoint, graphs, loop, optimizer, startup, update
-from mnmt_kernels import backends
+from mnmt_kernels.loss import backends
 from oracle import assert_near
 from tiny import TWO_RANKS, log, make_recipe, run, state, train_arguments
 
@@ -198,7 +198,7 @@ class TestWithTriton:
     def test_each_wrong_kernel_is_named_and_replaced(self, corpus, tmp_path, monkeypatch, capsys):
         from mnmt_kernels.add_norm import gpu as add_norm
         from mnmt_kernels.attention import gpu as attention
-        from mnmt_kernels.gpu import launch
+        from mnmt_kernels.loss import gpu as launch
 
         forward, fused = add_norm.forward, launch.fused
 

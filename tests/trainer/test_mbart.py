@@ -14,7 +14,7 @@ import mnmt
 from mnmt import MnmtError, Translator
 from mnmt.cli.main import app
 from mnmt.data.text import read_lines
-from mnmt.mining._encoders import load_encoder
+from mnmt.embedding.encoders import load_encoder
 from mnmt.model.export import export
 from mnmt.model.folder import Model
 from mnmt.model.mbart import export_mbart, import_mbart

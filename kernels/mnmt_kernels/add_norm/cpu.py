@@ -1,4 +1,4 @@
-"""The "cpu" backend: hands addresses to csrc/model/add_norm.cpp."""
+"""The "cpu" backend: hands addresses to csrc/add_norm/add_norm.cpp."""
 
 import math
 

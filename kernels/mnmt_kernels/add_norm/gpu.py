@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from mnmt_kernels import card
 from mnmt_kernels.add_norm.gpu_kernels import backward_rows, forward_rows
 from mnmt_kernels.add_norm.reference import Dropout, Gradients, Inputs, Outputs
-from mnmt_kernels.gpu import card
 
 # Four to a thread, which is one 16-byte load of float32. With more, Triton would lay the half-precision tensors out in
 # another way than the float32 ones, and convert between the two through shared memory.

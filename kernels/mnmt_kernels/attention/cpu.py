@@ -1,4 +1,4 @@
-"""The "cpu" backend: hands addresses to csrc/model/attention.cpp, which computes in float32 whatever the dtype."""
+"""The "cpu" backend: hands addresses to csrc/attention/attention.cpp, which computes in float32 whatever the dtype."""
 
 import dataclasses
 

@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from mnmt_kernels import card
 from mnmt_kernels.attention.gpu_kernels import attend, key_gradients, query_gradients
 from mnmt_kernels.attention.reference import Parts, Problem
-from mnmt_kernels.gpu import card
 
 #: Tokens in a sentence. The kernels take any number, but their tiles are small, and torch's suit longer ones better.
 MAX_LENGTH = 128

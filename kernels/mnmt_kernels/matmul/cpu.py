@@ -1,4 +1,4 @@
-"""Hands addresses and strides to csrc/model/matmul.cpp."""
+"""Hands addresses and strides to csrc/matmul/matmul.cpp."""
 
 import torch
 from torch import Tensor

@@ -13,7 +13,7 @@ from mnmt_kernels import _native
 from mnmt_kernels.mining import cpu, reference
 from mnmt_kernels.mining.keys import Side
 
-_CUDA = "mnmt_kernels.mining.cuda"
+_CUDA = "mnmt_kernels.mining.gpu"
 
 
 class Backend(Protocol):

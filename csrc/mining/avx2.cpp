@@ -1,0 +1,29 @@
+#ifdef __x86_64__
+#include "simd/prelude.h"
+
+#define MNMT_BYTE_TILES
+
+MNMT_BEGIN_TARGET("avx2,fma,f16c")
+namespace mnmt::avx2 {
+
+constexpr int kLanes = 8;
+#include "simd/vectors.h"
+
+inline Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline unsigned at_least(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a >= b)); }
+
+constexpr ByteFormat kBytes{90, true};  // (90 + 90)·90 twice does not saturate
+using ByteSums = Shorts;
+
+inline void add_products(Shorts& sums, Ints row, Ints columns) {
+  sums += Shorts(_mm256_maddubs_epi16(__m256i(row), __m256i(columns)));
+}
+
+inline Ints widen_sums(Shorts sums) { return Ints(_mm256_madd_epi16(__m256i(sums), __m256i(Shorts{} + 1))); }
+
+#include "mining/row_loops.h"
+#include "mining/tile_loops.h"
+
+}  // namespace mnmt::avx2
+MNMT_END_TARGET
+#endif

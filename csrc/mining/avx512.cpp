@@ -1,0 +1,46 @@
+// With VNNI, one instruction adds 64 products of bytes. Without, two do, into 16 bits.
+#ifdef __x86_64__
+#include "simd/prelude.h"
+
+#define MNMT_BYTE_TILES
+
+MNMT_BEGIN_TARGET(MNMT_AVX512("avx512f,avx512bw"))
+namespace mnmt::avx512 {
+
+#include "mining/avx512.h"
+
+constexpr ByteFormat kBytes{90, true};  // (90 + 90)·90 twice does not saturate
+using ByteSums = Shorts;
+
+inline void add_products(Shorts& sums, Ints row, Ints columns) {
+  sums += Shorts(_mm512_maddubs_epi16(__m512i(row), __m512i(columns)));
+}
+
+inline Ints widen_sums(Shorts sums) { return Ints(_mm512_madd_epi16(__m512i(sums), __m512i(Shorts{} + 1))); }
+
+#include "mining/row_loops.h"
+#include "mining/tile_loops.h"
+
+}  // namespace mnmt::avx512
+MNMT_END_TARGET
+
+MNMT_BEGIN_TARGET(MNMT_AVX512("avx512f,avx512bw,avx512vnni"))
+namespace mnmt::avx512_vnni {
+
+#include "mining/avx512.h"
+
+constexpr ByteFormat kBytes{127, false};
+using ByteSums = Ints;
+
+inline void add_products(Ints& sums, Ints row, Ints columns) {
+  sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(row), __m512i(columns)));
+}
+
+inline Ints widen_sums(Ints sums) { return sums; }
+
+#include "mining/row_loops.h"
+#include "mining/tile_loops.h"
+
+}  // namespace mnmt::avx512_vnni
+MNMT_END_TARGET
+#endif

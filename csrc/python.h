@@ -1,0 +1,24 @@
+// What every operation's bindings share. They take addresses and strides, so they trust their callers in mnmt_kernels.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace mnmt {
+
+inline const nb::call_guard<nb::gil_scoped_release> without_gil;
+
+// A tensor's address, or 0 for none. It becomes whichever pointer the field that it fills is.
+struct At {
+  uintptr_t address;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+}  // namespace mnmt

@@ -1,0 +1,1 @@
+"""The few log-probabilities of each row that beam search reads."""

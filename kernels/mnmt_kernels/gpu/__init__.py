@@ -1,1 +1,0 @@
-"""The "triton" backend. ../reference.py has the formulas, under the same names."""

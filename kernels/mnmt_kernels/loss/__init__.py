@@ -1,0 +1,1 @@
+"""The loss of each row and its gradients. Read reference.py first: Triton and C++ use its names."""

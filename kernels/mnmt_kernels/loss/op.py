@@ -1,0 +1,150 @@
+"""`mnmt::loss_rows`: the loss of each row of logits as a torch operator, with its autograd rule.
+
+The forward is one pass and saves a few floats a row. The backward is element-wise and sees the real upstream
+gradient, so a float16 gradient is rounded once, after any loss scale.
+"""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
+
+from mnmt_kernels.dispatch import Operator
+from mnmt_kernels.loss import backends, layout
+from mnmt_kernels.loss.terms import Rows, Terms, Variant, Work, empty_results
+
+
+def _loss_rows(
+    a: Tensor,
+    b: Tensor | None,
+    target: Tensor,
+    terms: list[float],
+    ignore_index: int | None,
+    stats: bool,
+    inplace: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The loss [rows] and the `Saved` columns [rows, WIDTH] of logits [..., V] with an int64 target [...]."""
+    weights = Terms(*terms)
+    variant = Variant(a.shape[-1], weights.work(stats=stats, has_pair=b is not None))
+    kernels = backends.choose_checked(backend, a.device, a.dtype, variant)
+    check_targets(target, a.shape[-1], ignore_index)
+    loss, saved = empty_results(target.numel(), a)
+    if target.numel():
+        kernels.forward(make_rows(a, b, target, weights, stats), ignore_index, loss, saved)
+    return loss, saved
+
+
+def _empty_losses(a: Tensor, b: Tensor | None, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_results(target.numel(), a)
+
+
+def _loss_rows_backward(
+    a: Tensor,
+    b: Tensor | None,
+    target: Tensor,
+    saved: Tensor,
+    upstream: Tensor,
+    terms: list[float],
+    need_a: bool,
+    need_b: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """Contiguous gradients for a and b. One that is not needed comes back empty."""
+    grad_a, grad_b = _empty_gradients(a, b, target, saved, upstream, terms, need_a, need_b)
+    if target.numel():
+        kernels = backends.choose_checked(backend, a.device, a.dtype)
+        for fresh in (grad_a, grad_b):
+            kernels.prepare_output(fresh)
+        kernels.backward(
+            make_rows(a, b, target, Terms(*terms)),
+            saved.contiguous(),
+            upstream.contiguous(),
+            layout.as_rows(grad_a) if need_a else None,
+            layout.as_rows(grad_b) if need_b else None,
+        )
+    return grad_a, grad_b
+
+
+def _empty_gradients(
+    a: Tensor, b: Any, target: Any, saved: Any, upstream: Any, terms: Any, need_a: bool, need_b: bool, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return a.new_empty(a.shape if need_a else (0,)), a.new_empty(a.shape if need_b else (0,))
+
+
+def make_rows(a: Tensor, b: Tensor | None, target: Tensor, terms: Terms, stats: bool = False) -> Rows:
+    work = terms.work(stats=stats, has_pair=b is not None)
+    if b is None and work & Work.PAIRED:
+        raise ValueError(f"{terms} needs a second set of logits")
+    b = layout.as_rows(b) if b is not None and work & Work.PAIRED else None
+    return Rows(layout.as_rows(a), b, target.reshape(-1).contiguous(), terms, work)
+
+
+def check_targets(target: Tensor, vocab: int, ignore_index: int | None) -> None:
+    """Names the first target outside the vocabulary. On CUDA the kernels assert instead, with no host sync."""
+    if target.is_cuda:
+        return
+    values = target.numpy(force=True)  # whose operations cost a tenth of torch's
+    wrong = (values < 0) | (values >= vocab)
+    if ignore_index is not None:
+        wrong &= values != ignore_index
+    if wrong.any():
+        where = np.argwhere(wrong)[0].tolist()
+        raise IndexError(
+            f"target{where or ''} is {target[tuple(where)].item()}, which is outside the vocabulary "
+            f"[0, {vocab}) and is not ignore_index={ignore_index}"
+        )
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    a, b, target, terms, _, _, inplace, ctx.backend = inputs
+    ctx.terms = Terms(*terms)
+    ctx.overwritable = weakref.ref(a) if inplace else None
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(a, b, target, output[1])
+
+
+def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * 8
+    a, b, target, saved = ctx.saved_tensors
+    need_a, wants_b = ctx.needs_input_grad[0], b is not None and ctx.needs_input_grad[1]
+    need_b = wants_b and ctx.terms.paired
+    fresh = row_gradients.registered if is_legacy_batchedtensor(upstream) else row_gradients
+    grads = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b) or fresh(
+        a, b, target, saved, upstream, list(ctx.terms), need_a, need_b, ctx.backend
+    )
+    # With alpha = 0 the pair stays in the graph, as it would in a loss written by hand.
+    grad_b = grads[1] if need_b else torch.zeros_like(b) if wants_b else None
+    return grads[0] if need_a else None, grad_b, *(None,) * 6
+
+
+def _overwrite(
+    ctx: Any, a: Tensor, b: Tensor | None, target: Tensor, saved: Tensor, upstream: Tensor, need_a: bool, need_b: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """The gradients, written over the logits; or None where that was not allowed or would not be safe."""
+    # Saved-tensor hooks (activation checkpointing, offloading) hand back another tensor, and autograd checks no
+    # version on those: it could not tell another op that its saved logits are gone.
+    if ctx.overwritable is None or ctx.overwritable() is not a or torch.is_grad_enabled():
+        return None
+    if type(upstream) is not Tensor or not target.numel():  # a subclass: the backward is being traced
+        return None
+    rows = make_rows(a, b, target, ctx.terms)
+    if not layout.can_overwrite(rows.a, None if b is None else layout.as_rows(b), need_a, need_b):
+        return None
+    kernels = backends.choose_checked(ctx.backend, a.device, a.dtype)
+    kernels.backward(rows, saved, upstream.contiguous(), rows.a if need_a else None, rows.b if need_b else None)
+    torch.autograd.graph.increment_version(
+        [x for x, written in ((a, need_a), (b, need_b)) if written and x is not None]
+    )
+    return rows.a.detach().view(a.shape), None if rows.b is None else rows.b.detach().view(a.shape)
+
+
+row_losses = Operator(
+    "mnmt::loss_rows", _loss_rows, fake=_empty_losses, setup_context=_setup_context, backward=_backward
+)
+row_gradients = Operator("mnmt::loss_rows_backward", _loss_rows_backward, fake=_empty_gradients)

@@ -1,0 +1,1 @@
+"""The text files that `mnmt mine` reads and writes."""

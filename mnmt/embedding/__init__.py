@@ -1,0 +1,1 @@
+"""Sentences to vectors, and how well those of different languages line up."""

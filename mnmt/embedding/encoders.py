@@ -1,0 +1,138 @@
+"""Sentences to embeddings, with one of our models or a sentence-transformers model."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mnmt.data.batching import cut_by_tokens
+from mnmt.data.prepared import Integers
+from mnmt.devices import autocast, choose_dtype
+from mnmt.errors import MnmtError, import_extra, refuse_missing_folder
+from mnmt.model.folder import CARD, Model
+from mnmt.model.packing import Packed
+from mnmt.model.tags import tagged_source
+from mnmt.model.transformer import Transformer
+from mnmt.terminal import progress_bar
+from mnmt.vectors.files import write_embeddings
+
+Embeddings = NDArray[np.float32]
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
+_BLOCK = 4096  # lines that are sorted by length together
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    dim: int
+    function: Callable[[list[str], str | None], Embeddings]  # of some lines and their language
+    language: str | None = None
+
+    def of(self, language: str | None) -> "Encoder":
+        """For text in this language, which matters only to a model with mBART's tags."""
+        return dataclasses.replace(self, language=language)
+
+    def encode(self, lines: list[str]) -> Embeddings:
+        return self.function(lines, self.language)
+
+    def blocks(self, lines: Sequence[str], name: str, progress: bool = True) -> Iterator[Embeddings]:
+        """A row for each line. A blank line's is zero."""
+        with progress_bar(progress) as bar:
+            task = bar.add_task(f"embedding {name}", total=len(lines))
+            for start in range(0, len(lines), _BLOCK):
+                block = lines[start : start + _BLOCK]
+                rows = np.zeros((len(block), self.dim), np.float32)
+                if filled := [i for i, line in enumerate(block) if line.strip()]:
+                    try:
+                        rows[filled] = self.encode([block[i] for i in filled])
+                    except torch.OutOfMemoryError as error:
+                        raise MnmtError(f"out of memory while embedding {name}: {error}") from None
+                yield rows
+                bar.advance(task, len(block))
+
+    def embed(self, lines: Sequence[str], name: str) -> Embeddings:
+        return np.concatenate([np.empty((0, self.dim), np.float32), *self.blocks(lines, name)])
+
+    def write(self, path: Path, lines: Sequence[str], name: str, fp16: bool, progress: bool = True) -> None:
+        write_embeddings(path, self.blocks(lines, name, progress), (len(lines), self.dim), fp16)
+
+
+def load_encoder(name: str, device: torch.device, precision: str, pooling: str, tag: str | None) -> Encoder:
+    """`name` is a folder, or a model on the Hugging Face Hub. `pooling` and `tag` are for our own models."""
+    folder, dtype = Path(name).expanduser(), choose_dtype(precision, device)
+    if (folder / CARD).exists() or any(folder.glob(f"*/{CARD}")):
+        return _ours(Model.load(folder), device, dtype, pooling, tag)
+    return _sentence_transformer(folder if folder.is_dir() else _download(name), device, dtype)
+
+
+def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
+    """With our tags every language gets the same one, or that alone would set them apart. With mBART's, its own."""
+    vocabulary, network = model.vocabulary, model.network.to(device)
+    to = vocabulary.tag(tag or ("en" if "en" in vocabulary.languages else vocabulary.languages[0]))
+    longest, width, scheme = network.max_length, network.settings.width, network.settings.tags
+
+    def encode(lines: list[str], language: str | None) -> Embeddings:
+        own = to
+        if scheme != "target" and tag is None:
+            if language is None:
+                raise MnmtError(
+                    "this model has mBART's tags, so it must be told the text's language: give --tag to embed, "
+                    "or --src-lang and --trg-lang to mine"
+                )
+            own = vocabulary.tag(language)
+        pieces = vocabulary.encode(lines)
+        if any(len(sentence) > longest for sentence in pieces):
+            warnings.warn(f"some lines have more than {longest} pieces; only the first are embedded", stacklevel=1)
+        sources = [tagged_source(scheme, sentence[:longest], own, to) for sentence in pieces]
+        return pooled_states(network, sources, dtype, pooling)
+
+    return Encoder(width, encode)
+
+
+@torch.no_grad()
+def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torch.dtype, pooling: str) -> Embeddings:
+    device, lengths = network.device, np.fromiter(map(len, sources), np.int64)
+    order, rows = lengths.argsort(kind="stable"), np.empty((len(sources), network.settings.width), np.float32)
+    with autocast(device, dtype):  # around all batches, so that the weights are cast once
+        for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
+            packed = Packed.of([sources[i] for i in order[run]], device)
+            states, sizes = network.encode(packed).float(), packed.sentences.spans[:, 1].contiguous()
+            rows[order[run]] = torch.segment_reduce(states, pooling, lengths=sizes, unsafe=True).cpu().numpy()
+    return rows
+
+
+def _download(name: str) -> Path:
+    """Only data comes down: no pickle, no code, and no second copy of the weights."""
+    refuse_missing_folder(name)
+    import_extra("sentence_transformers", "encoders")
+    import huggingface_hub
+
+    try:
+        patterns = ["*.json", "*.txt", "*.model", "*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise MnmtError(f"{name} is no folder, and could not be had from the Hugging Face Hub: {reason}") from None
+
+
+def _sentence_transformer(folder: Path, device: torch.device, dtype: torch.dtype) -> Encoder:
+    if not any((folder / name).exists() for name in ("modules.json", "config.json")):
+        raise MnmtError(f"{folder} is not a model: it has no {CARD}, modules.json or config.json")
+    for pickled in (*folder.rglob("pytorch_model.bin"), *folder.rglob("adapter_model.bin")):
+        if not pickled.with_name(f"{pickled.stem.removeprefix('pytorch_')}.safetensors").exists():
+            raise MnmtError(f"{pickled} is a pickle, which mnmt does not open; save the model as safetensors")
+    library: Any = import_extra("sentence_transformers", "encoders")
+    try:
+        model = library.SentenceTransformer(str(folder), device=str(device), model_kwargs={"use_safetensors": True})
+    except (OSError, ValueError) as error:
+        raise MnmtError(f"could not load {folder}: {error}") from None
+
+    def encode(lines: list[str], _: str | None) -> Embeddings:
+        with autocast(device, dtype):
+            return model.encode(lines, batch_size=32 if device.type == "cpu" else 128, show_progress_bar=False)
+
+    return Encoder(encode(["a"], None).shape[1], encode)

@@ -1,0 +1,62 @@
+"""The CrossConST paper's picture: sentence embeddings after t-SNE, as density contours, one colour a language."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mnmt import storage
+from mnmt.embedding.encoders import Embeddings
+from mnmt.errors import MnmtError, import_extra
+
+_MOST_POINTS = 6000  # in a panel; t-SNE takes about a minute for these
+_FEWEST_LINES = 5
+_SHARES = (0.9, 0.6, 0.3)  # of a language's sentences, inside each contour
+
+
+def check_can_draw(path: Path, lines: int) -> None:
+    import_extra("sklearn", "plots")
+    import_extra("matplotlib", "plots")
+    storage.check_output_file(path)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise MnmtError(f"the picture's name must end in .png, .svg or .pdf, got {path}")
+    if lines < _FEWEST_LINES:
+        raise MnmtError(f"a picture needs {_FEWEST_LINES} or more lines, and the set has {lines}")
+
+
+def draw(path: Path, panels: Mapping[str, Mapping[str, Embeddings]]) -> None:
+    """`panels` has each model's title, and its embeddings of the same sentences in each language."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * len(panels) + 0.8, 4.6), layout="constrained")
+    for axes, (title, embeddings) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        _contours(axes, embeddings)
+        axes.set_title(title, parse_math=False)
+        axes.set(xticks=[], yticks=[])
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    with storage.replacing(path) as partial:
+        figure.savefig(partial, dpi=100)
+
+
+def _contours(axes: Any, embeddings: Mapping[str, Embeddings]) -> None:
+    from matplotlib import colormaps
+    from sklearn.manifold import TSNE
+    from sklearn.neighbors import KernelDensity
+
+    lines = max(_FEWEST_LINES, _MOST_POINTS // len(embeddings))
+    rows = np.concatenate([each[:lines] for each in embeddings.values()])
+    points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), metric="cosine", random_state=0).fit_transform(rows)
+    spread = float(points.std())
+    grid = np.stack(np.meshgrid(*np.linspace(points.min(0) - 0.6 * spread, points.max(0) + 0.6 * spread, 90).T), -1)
+    colours = colormaps["tab10"] if len(embeddings) <= 10 else colormaps["turbo"].resampled(len(embeddings))
+    for i, (language, own) in enumerate(zip(embeddings, np.split(points, len(embeddings)), strict=True)):
+        density = KernelDensity(bandwidth=0.2 * spread).fit(own)
+        levels = np.unique(np.quantile(density.score_samples(own), [1 - share for share in _SHARES]))
+        heights = density.score_samples(grid.reshape(-1, 2)).reshape(grid.shape[:2])
+        axes.contour(
+            grid[..., 0], grid[..., 1], heights, levels, colors=[colours(i)], linestyles="solid", linewidths=1.3
+        )
+        axes.plot([], [], color=colours(i), label=language)

@@ -1,0 +1,1 @@
+"""Matrices of embeddings, in memory and on disk."""

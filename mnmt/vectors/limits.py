@@ -1,0 +1,14 @@
+"""The sizes that a search takes."""
+
+import numbers
+
+from mnmt.errors import MnmtError
+
+MAX_K = 256
+MAX_DIM = 16_384  # the error bounds are proven up to here
+MAX_ROWS = 2**31 - 1
+
+
+def check_count(name: str, value: object, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
+        raise MnmtError(f"{name} must be a whole number from 1 to {most:,}, got {value!r}")

@@ -1,0 +1,86 @@
+"""Some rows of a matrix that may be larger than memory, read a piece at a time."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mnmt.errors import MnmtError
+from mnmt.vectors.limits import MAX_DIM, MAX_ROWS
+from mnmt_kernels.cpu import prepare_output
+from mnmt_kernels.mining import backends
+
+Matrix = Tensor | NDArray[Any]
+_CPU_PIECE = 4 << 20  # stays in cache, and is small enough for malloc to reuse
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    matrix: Matrix
+    chosen: Tensor | None = None  # None is all, in order
+
+    @classmethod
+    def of(cls, matrix: "Matrix | Rows", name: str) -> "Rows":
+        if isinstance(matrix, Rows):
+            return matrix
+        if not isinstance(matrix, Tensor | np.ndarray):
+            raise MnmtError(
+                f"{name} must be a tensor or a numpy array, got {type(matrix).__name__}; open_embeddings opens a file"
+            )
+        floats = matrix.is_floating_point() if isinstance(matrix, Tensor) else matrix.dtype.char in "efd"
+        if matrix.ndim != 2 or not floats:
+            raise MnmtError(f"{name} must be a [rows, dim] matrix of floats, got {list(matrix.shape)} {matrix.dtype}")
+        if not 1 <= matrix.shape[1] <= MAX_DIM or len(matrix) > MAX_ROWS:
+            raise MnmtError(
+                f"{name} is {list(matrix.shape)}; the limits are {MAX_ROWS:,} rows, and 1 to {MAX_DIM:,} dimensions"
+            )
+        return cls(matrix.detach() if isinstance(matrix, Tensor) else matrix)
+
+    def __len__(self) -> int:
+        return len(self.matrix if self.chosen is None else self.chosen)
+
+    @property
+    def dim(self) -> int:
+        return self.matrix.shape[1]
+
+    def select(self, places: Tensor) -> "Rows":
+        return Rows(self.matrix, places if self.chosen is None else self.chosen[places])
+
+    def part(self, start: int, count: int) -> "Rows":
+        if self.chosen is None:
+            return Rows(self.matrix[start : start + count])
+        return Rows(self.matrix, self.chosen[start : start + count])
+
+    def pieces(self, device: torch.device, scratch: int) -> Iterator[Tensor]:
+        """The rows in order, as contiguous float32 on `device`, with at most `scratch` bytes in use at a time."""
+        size = scratch // 8 if device.type != "cpu" else min(scratch // 8, _CPU_PIECE)
+        step = max(1, size // (4 * self.dim))
+        for start in range(0, len(self), step):
+            yield self.part(start, step)._read().to(device).float().contiguous()
+
+    def unit(self, device: torch.device, scratch: int, room: Tensor | None = None) -> Tensor:
+        """Normalised and padded, as the kernels take them, in the first rows of `room` if there is one."""
+        unit, done = (empty_rows(len(self), self.dim, device) if room is None else room[: len(self)]), 0
+        for piece in self.pieces(device, scratch):
+            backends.choose(device).normalize(piece, unit[done : done + len(piece)])
+            done += len(piece)
+        return unit
+
+    def _read(self) -> Tensor:
+        if isinstance(self.matrix, Tensor):
+            return (
+                self.matrix if self.chosen is None else self.matrix.index_select(0, self.chosen.to(self.matrix.device))
+            )
+        rows = self.matrix if self.chosen is None else self.matrix[self.chosen.numpy()]
+        return torch.from_numpy(np.array(rows, rows.dtype.newbyteorder("="), order="C"))  # a file's are read-only
+
+
+def empty_rows(count: int, dim: int, device: torch.device) -> Tensor:
+    rows = torch.empty(count, backends.padded_dim(dim), dtype=torch.float32, device=device)
+    if device.type == "cpu":
+        prepare_output(rows)
+    return rows
