@@ -1,1 +1,1 @@
-"""The text files that `mnmt mine` reads and writes."""
+"""The text files that `mnmt mine` and `mnmt embed` read and write."""

@@ -14,6 +14,8 @@ from mnmt.vectors.files import PartialRowError, is_npy, open_embeddings
 from mnmt.vectors.limits import MAX_DIM, check_count
 from mnmt.vectors.rows import Rows
 
+_OTHER_TEXT = "It was probably made from another text, or cut short. Only LF ends a line."
+
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
@@ -26,19 +28,26 @@ class Corpus:
 
     @classmethod
     def read(cls, path: Path, encoding: str = "utf-8", *, ids: bool = False, unify: bool = False) -> "Corpus":
+        """Read a sentence from each line. With `ids`, an ID and a tab come before it."""
         sentences: list[str] = []
-        known: dict[str, int] = {}
-        sentence_of, names = [], []
+        known: dict[str, int] = {}  # with `unify`, the number of each sentence so far
+        sentence_of = []
+        names = []
         for number, line in enumerate(read_encoded_lines(path, encoding), 1):
+            text = line
             if ids:
                 name, tab, text = line.partition("\t")
                 if name.strip() and not tab:
                     raise MnmtError(f"{path}, line {number}, has no tab; each line must be an ID, a tab and a sentence")
                 names.append(name.strip())
-                line = text
-            place = -1 if not line.strip() else known.setdefault(line, len(sentences)) if unify else len(sentences)
+            if not text.strip():
+                place = -1
+            elif unify:
+                place = known.setdefault(text, len(sentences))
+            else:
+                place = len(sentences)
             if place == len(sentences):
-                sentences.append(line)
+                sentences.append(text)
             sentence_of.append(place)
         if len(sentences) == 1 and "\r" in sentences[0].strip():
             warnings.warn(f"{path} is one line, since only LF ends a line and it has CR; convert it", stacklevel=1)
@@ -50,7 +59,8 @@ class Corpus:
     def lines(self) -> Tensor:
         """`sentence_of`, without the blank lines at the end."""
         filled = (self.sentence_of >= 0).nonzero()
-        return self.sentence_of[: int(filled[-1]) + 1 if len(filled) else 0]
+        end = int(filled[-1]) + 1 if len(filled) else 0
+        return self.sentence_of[:end]
 
     def line_of(self, which: str) -> Tensor:
         """Each sentence's first line with "amin", or its last with "amax"."""
@@ -61,7 +71,8 @@ class Corpus:
     def embeddings(self, path: Path, dim: int, fp16: bool) -> Rows:
         """The file has a row for each line, or for each that is not blank. A repeat takes its last, as in LASER."""
         check_count("--dim", dim, MAX_DIM)
-        filled, raw = self.sentence_of >= 0, not is_npy(path)
+        filled = self.sentence_of >= 0
+        raw = not is_npy(path)
         try:
             rows = Rows.of(open_embeddings(path, dim=dim, fp16=fp16), str(path))
         except PartialRowError as error:
@@ -70,12 +81,13 @@ class Corpus:
             raise MnmtError(
                 f"most rows at the start of {path} are not finite as {rows.matrix.dtype}; check --fp16 and --dim"
             )
-        if len(rows) == len(self.sentences) == int(filled.sum()):
+        if len(rows) == len(self.sentences) == int(filled.sum()):  # a row for each sentence, and no repeats
             return rows
-        if len(self.lines) <= len(rows) <= len(filled):
+        if len(self.lines) <= len(rows) <= len(filled):  # a row for each line; blank lines at the end need none
             return rows.select(self.line_of("amax"))
-        if len(rows) == filled.sum():
-            return rows.select((filled.cumsum(0) - 1)[self.line_of("amax")])
+        if len(rows) == filled.sum():  # a row for each line that is not blank
+            row_of_line = filled.cumsum(0) - 1
+            return rows.select(row_of_line[self.line_of("amax")])
         cause = self._cause(path, dim) if raw else _OTHER_TEXT
         raise MnmtError(
             f"{path} has {len(rows):,} rows of {rows.dim} {rows.matrix.dtype}, but {self._count()}. {cause}"
@@ -83,17 +95,22 @@ class Corpus:
 
     def _count(self) -> str:
         blank = int((self.sentence_of < 0).sum())
-        return f"{self.path} has {len(self.sentence_of):,} lines" + (f", {blank:,} of them blank" if blank else "")
+        count = f"{self.path} has {len(self.sentence_of):,} lines"
+        return f"{count}, {blank:,} of them blank" if blank else count
 
     def _cause(self, path: Path, dim: int) -> str:
         """The readings of a raw file that would give the right rows, the one that keeps `dim` first."""
         size = path.stat().st_size
-        for lines in (len(self.sentence_of), int((self.sentence_of >= 0).sum())):
+        all_lines = len(self.sentence_of)
+        filled_lines = int((self.sentence_of >= 0).sum())
+        for lines in (all_lines, filled_lines):
             if lines and size and size % (2 * lines) == 0:
-                halves = size // lines // 2
-                fits = [f"--dim {halves // 2} without --fp16"] * (halves % 2 == 0) + [f"--dim {halves} with --fp16"]
-                return f"Its size fits {', or '.join(fits[::-1] if halves == dim else fits)}."
+                fp16_dim = size // lines // 2
+                fits = []
+                if fp16_dim % 2 == 0:
+                    fits.append(f"--dim {fp16_dim // 2} without --fp16")
+                fits.append(f"--dim {fp16_dim} with --fp16")
+                if fp16_dim == dim:
+                    fits.reverse()
+                return f"Its size fits {', or '.join(fits)}."
         return _OTHER_TEXT
-
-
-_OTHER_TEXT = "It was probably made from another text, or cut short. Only LF ends a line."

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from mnmt.data.text import read_encoded_lines
 from mnmt.errors import MnmtError
 from mnmt.mining._api import Pairs
 
-Gold = set[tuple[str, str]]
+Gold = set[tuple[str, str]]  # each a source sentence and its translation
 
 
 @dataclasses.dataclass(frozen=True)
 class Quality:
+    """Of the `pairs` mined above `threshold`, `correct` are among the `gold` pairs."""
+
     threshold: float | None
     pairs: int
     correct: int
@@ -23,53 +26,84 @@ class Quality:
 
     @property
     def precision(self) -> float:
+        """The share of the mined pairs that are gold, or 0 if none was mined."""
         return self.correct / max(self.pairs, 1)
 
     @property
     def recall(self) -> float:
+        """The share of the gold pairs that were mined."""
         return self.correct / self.gold
 
     @property
     def f1(self) -> float:
+        """The harmonic mean of precision and recall."""
         return 2 * self.correct / (self.pairs + self.gold)
+
+
+class Judgement(NamedTuple):
+    """The quality at the threshold that was given, and at the one with the best F1."""
+
+    given: Quality
+    best: Quality
 
 
 def read_gold(path: Path, encoding: str, source: Corpus, target: Corpus) -> Gold:
     """Each line is a source's ID, a tab and a target's ID."""
-    gold, texts = set(), (_texts_by_id(source), _texts_by_id(target))
+    gold = set()
+    source_texts = _texts_by_id(source)
+    target_texts = _texts_by_id(target)
     for number, line in enumerate(read_encoded_lines(path, encoding), 1):
         if not line.strip():
             continue
         names = [name.strip() for name in line.strip().split("\t")]
         if len(names) != 2:
             raise MnmtError(f"{path}, line {number}, must be a source's ID, a tab and a target's ID")
-        for name, corpus, own, other in zip(names, (source, target), texts, texts[::-1], strict=True):
+        source_id, target_id = names
+        for name, corpus, own, other in (
+            (source_id, source, source_texts, target_texts),
+            (target_id, target, target_texts, source_texts),
+        ):
             if name not in own:
                 hint = "; the other side has, so swap the two texts" if name in other else ""
                 raise MnmtError(f"{path}, line {number}: {corpus.path} has no sentence with the ID {name!r}{hint}")
-        gold.add((texts[0][names[0]], texts[1][names[1]]))
+        gold.add((source_texts[source_id], target_texts[target_id]))
     if not gold:
         raise MnmtError(f"{path} has no pairs")
     return gold
 
 
-def judge(pairs: Pairs, source: Corpus, target: Corpus, gold: Gold, threshold: float | None) -> tuple[Quality, Quality]:
-    """At `threshold`, and at the one with the best F1, which lies midway between two scores."""
-    best: dict[tuple[str, str], float] = {}
+def judge(pairs: Pairs, source: Corpus, target: Corpus, gold: Gold, threshold: float | None) -> Judgement:
+    """Score `pairs`, which come best first. The best threshold lies midway between two scores."""
+    mined: dict[tuple[str, str], float] = {}  # the best score of each pair of texts
     for i, j, score in zip(pairs.src.tolist(), pairs.tgt.tolist(), pairs.score.tolist(), strict=True):
-        best.setdefault((source.sentences[i], target.sentences[j]), score)
-    scores = np.array([math.inf, *best.values(), -math.inf])  # a cut after n pairs lies between n and n + 1
-    correct = np.cumsum([0, *(pair in gold for pair in best)])
-    f1 = np.where(scores[:-1] > scores[1:], correct / (np.arange(len(correct)) + len(gold)), -1)
-    cut = int(f1.argmax())
-    kept = len(best) if threshold is None else int((scores[1:-1] > threshold).sum())
-    middle = None if cut == len(best) else scores[1] if cut == 0 else (scores[cut] + scores[cut + 1]) / 2
-    return Quality(threshold, kept, int(correct[kept]), len(gold)), Quality(middle, cut, int(correct[cut]), len(gold))
+        mined.setdefault((source.sentences[i], target.sentences[j]), score)
+
+    # Cut n keeps the first n pairs, of which correct[n] are gold. It lies between scores[n] and scores[n + 1].
+    scores = np.array([math.inf, *mined.values(), -math.inf])
+    correct = np.cumsum([0, *(pair in gold for pair in mined)])
+    half_f1 = correct / (np.arange(len(correct)) + len(gold))
+    possible = scores[:-1] > scores[1:]  # no threshold parts equal scores
+    best_cut = int(np.where(possible, half_f1, -1).argmax())
+    if best_cut == len(mined):
+        best_threshold = None
+    elif best_cut == 0:
+        best_threshold = scores[1]
+    else:
+        best_threshold = (scores[best_cut] + scores[best_cut + 1]) / 2
+
+    given_cut = len(mined) if threshold is None else int((scores[1:-1] > threshold).sum())
+    return Judgement(
+        given=Quality(threshold, pairs=given_cut, correct=int(correct[given_cut]), gold=len(gold)),
+        best=Quality(best_threshold, pairs=best_cut, correct=int(correct[best_cut]), gold=len(gold)),
+    )
 
 
 def _texts_by_id(corpus: Corpus) -> dict[str, str]:
     texts: dict[str, str] = {}
     for name, place in zip(corpus.ids or (), corpus.sentence_of.tolist(), strict=True):
-        if place >= 0 and texts.setdefault(name, corpus.sentences[place]) != corpus.sentences[place]:
+        if place < 0:
+            continue
+        sentence = corpus.sentences[place]
+        if texts.setdefault(name, sentence) != sentence:
             raise MnmtError(f"{corpus.path} has two sentences with the ID {name!r}")
     return texts

@@ -62,7 +62,7 @@ def mine(
 
     For many GPUs: torchrun --nproc-per-node N -m mnmt mine ...
     """
-    from mnmt.bitext import texts as _texts
+    from mnmt.bitext import texts
     from mnmt.cli.tables import print_quality
     from mnmt.mining import Approximate
 
@@ -77,17 +77,35 @@ def mine(
     if threshold is None and retrieval == "max":
         threshold = 0.0
     index = Approximate() if probes is None else Approximate(probes=probes)
-    quality = _texts.run(
-        _texts.Inputs(
-            (src, trg), (src_embeddings, trg_embeddings), dim, fp16, encoding, ids or output_ids, unify, gold
-        ),
-        _texts.Embedding(encoder, precision, pooling, tag, (src_lang, trg_lang)),
-        _texts.Mining(mode, neighborhood, margin, retrieval, threshold, memory << 20, index if approximate else None),
-        _texts.Outputs(output, output_ids, work, verbose),
-        "cuda" if gpu and device == "auto" else device,
+    if gpu and device == "auto":
+        device = "cuda"
+
+    inputs = texts.Inputs(
+        texts=(src, trg),
+        embeddings=(src_embeddings, trg_embeddings),
+        dim=dim,
+        fp16=fp16,
+        encoding=encoding,
+        ids=ids or output_ids,
+        unify=unify,
+        gold=gold,
     )
-    if quality:
-        print_quality(*quality)
+    embedding = texts.Embedding(
+        encoder=encoder, precision=precision, pooling=pooling, tag=tag, languages=(src_lang, trg_lang)
+    )
+    mining = texts.Mining(
+        mode=mode,
+        k=neighborhood,
+        margin=margin,
+        retrieval=retrieval,
+        threshold=threshold,
+        budget=memory * 2**20,
+        approximate=index if approximate else None,
+    )
+    outputs = texts.Outputs(path=output, ids=output_ids, work=work, verbose=verbose)
+    judgement = texts.run(inputs, embedding, mining, outputs, device)
+    if judgement:
+        print_quality(judgement.given, judgement.best)
 
 
 def embed(
@@ -103,17 +121,21 @@ def embed(
     precision: Precision = "fp32",
 ) -> None:
     """Write an embedding for each line. A blank line's is zero."""
-    from mnmt import storage
-    from mnmt.bitext.corpus import Corpus
-    from mnmt.devices import choose_device
-    from mnmt.embedding.encoders import load_encoder
+    from mnmt.bitext.embed import embed_file
 
-    storage.check_output_file(output, [text, *Path(encoder).expanduser().glob("*.*")])
-    corpus = Corpus.read(text, encoding, ids=ids)
-    model = load_encoder(encoder, choose_device(device), precision, pooling, tag)
-    lines = [corpus.sentences[place] if place >= 0 else "" for place in corpus.sentence_of.tolist()]
-    model.write(output, lines, text.name, fp16)
-    console.print(f"{len(lines):,} rows of {model.dim} dimensions are in {output}")
+    written = embed_file(
+        text,
+        output,
+        encoder=encoder,
+        pooling=pooling,
+        tag=tag,
+        ids=ids,
+        encoding=encoding,
+        fp16=fp16,
+        device=device,
+        precision=precision,
+    )
+    console.print(f"{written.rows:,} rows of {written.dim} dimensions are in {output}")
 
 
 def similarity(
@@ -128,22 +150,14 @@ def similarity(
 ) -> None:
     """Score similarity search. It prints how often a sentence's nearest is its translation, for every direction."""
     from mnmt.cli.tables import print_accuracies
-    from mnmt.devices import choose_device
-    from mnmt.embedding import picture as _picture
-    from mnmt.embedding import similarity as _similarity
-    from mnmt.embedding.encoders import load_encoder
+    from mnmt.embedding.similarity import Similarity, compare_encoders, read_multi_way
 
-    texts, panels = _similarity.read_multi_way(files, languages.replace(",", " ").split()), {}
+    def report(result: Similarity) -> None:
+        print_accuracies(f"{result.encoder}: similarity search, {result.mean:.1f}% on average", result.accuracies)
+
+    texts = read_multi_way(files, languages.replace(",", " ").split())
+    compare_encoders(
+        encoders, texts, pooling=pooling, tag=tag, device=device, precision=precision, plot=plot, report=report
+    )
     if plot:
-        _picture.check_can_draw(plot, min(map(len, texts.values())))
-    short = len({Path(name).name for name in encoders}) == len(encoders)
-    for name in encoders:
-        model = load_encoder(name, choose_device(device), precision, pooling, tag)
-        embeddings = {language: model.of(language).embed(lines, language) for language, lines in texts.items()}
-        accuracies = _similarity.accuracies(texts, embeddings, choose_device(device))
-        mean = sum(accuracies.values()) / len(accuracies)
-        print_accuracies(f"{name}: similarity search, {mean:.1f}% on average", accuracies)
-        panels[f"{Path(name).name if short else name}: {mean:.1f}% found"] = embeddings
-    if plot:
-        _picture.draw(plot, panels)
         console.print(f"The picture is in {plot}")

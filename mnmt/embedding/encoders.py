@@ -28,6 +28,8 @@ _BLOCK = 4096  # lines that are sorted by length together
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
+    """A model that makes a row of `dim` floats from a sentence."""
+
     dim: int
     function: Callable[[list[str], str | None], Embeddings]  # of some lines and their language
     language: str | None = None
@@ -37,6 +39,7 @@ class Encoder:
         return dataclasses.replace(self, language=language)
 
     def encode(self, lines: list[str]) -> Embeddings:
+        """[lines, dim], in one call of the model. No line may be blank."""
         return self.function(lines, self.language)
 
     def blocks(self, lines: Sequence[str], name: str, progress: bool = True) -> Iterator[Embeddings]:
@@ -46,7 +49,8 @@ class Encoder:
             for start in range(0, len(lines), _BLOCK):
                 block = lines[start : start + _BLOCK]
                 rows = np.zeros((len(block), self.dim), np.float32)
-                if filled := [i for i, line in enumerate(block) if line.strip()]:
+                filled = [i for i, line in enumerate(block) if line.strip()]
+                if filled:
                     try:
                         rows[filled] = self.encode([block[i] for i in filled])
                     except torch.OutOfMemoryError as error:
@@ -55,53 +59,68 @@ class Encoder:
                 bar.advance(task, len(block))
 
     def embed(self, lines: Sequence[str], name: str) -> Embeddings:
-        return np.concatenate([np.empty((0, self.dim), np.float32), *self.blocks(lines, name)])
+        """[lines, dim], in memory. `name` is what the progress bar calls the text."""
+        no_rows = np.empty((0, self.dim), np.float32)  # gives an empty text its shape
+        return np.concatenate([no_rows, *self.blocks(lines, name)])
 
     def write(self, path: Path, lines: Sequence[str], name: str, fp16: bool, progress: bool = True) -> None:
+        """Write a row for each line to `path`, with one block in memory at a time."""
         write_embeddings(path, self.blocks(lines, name, progress), (len(lines), self.dim), fp16)
 
 
 def load_encoder(name: str, device: torch.device, precision: str, pooling: str, tag: str | None) -> Encoder:
     """`name` is a folder, or a model on the Hugging Face Hub. `pooling` and `tag` are for our own models."""
-    folder, dtype = Path(name).expanduser(), choose_dtype(precision, device)
+    folder = Path(name).expanduser()
+    dtype = choose_dtype(precision, device)
     if (folder / CARD).exists() or any(folder.glob(f"*/{CARD}")):
         return _ours(Model.load(folder), device, dtype, pooling, tag)
-    return _sentence_transformer(folder if folder.is_dir() else _download(name), device, dtype)
+    if not folder.is_dir():
+        folder = _download(name)
+    return _sentence_transformer(folder, device, dtype)
 
 
 def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
     """With our tags every language gets the same one, or that alone would set them apart. With mBART's, its own."""
-    vocabulary, network = model.vocabulary, model.network.to(device)
-    to = vocabulary.tag(tag or ("en" if "en" in vocabulary.languages else vocabulary.languages[0]))
-    longest, width, scheme = network.max_length, network.settings.width, network.settings.tags
+    vocabulary = model.vocabulary
+    network = model.network.to(device)
+    default_language = "en" if "en" in vocabulary.languages else vocabulary.languages[0]
+    target_tag = vocabulary.tag(tag or default_language)
+    longest = network.max_length
+    scheme = network.settings.tags
 
     def encode(lines: list[str], language: str | None) -> Embeddings:
-        own = to
+        source_tag = target_tag
         if scheme != "target" and tag is None:
             if language is None:
                 raise MnmtError(
                     "this model has mBART's tags, so it must be told the text's language: give --tag to embed, "
                     "or --src-lang and --trg-lang to mine"
                 )
-            own = vocabulary.tag(language)
+            source_tag = vocabulary.tag(language)
         pieces = vocabulary.encode(lines)
         if any(len(sentence) > longest for sentence in pieces):
             warnings.warn(f"some lines have more than {longest} pieces; only the first are embedded", stacklevel=1)
-        sources = [tagged_source(scheme, sentence[:longest], own, to) for sentence in pieces]
+        sources = [tagged_source(scheme, sentence[:longest], source_tag, target_tag) for sentence in pieces]
         return pooled_states(network, sources, dtype, pooling)
 
-    return Encoder(width, encode)
+    return Encoder(network.settings.width, encode)
 
 
 @torch.no_grad()
 def pooled_states(network: Transformer, sources: Sequence[Integers], dtype: torch.dtype, pooling: str) -> Embeddings:
-    device, lengths = network.device, np.fromiter(map(len, sources), np.int64)
-    order, rows = lengths.argsort(kind="stable"), np.empty((len(sources), network.settings.width), np.float32)
+    """[sources, width]: the "mean" or the "max" of each source's encoder states."""
+    device = network.device
+    lengths = np.fromiter(map(len, sources), np.int64)
+    order = lengths.argsort(kind="stable")
+    rows = np.empty((len(sources), network.settings.width), np.float32)
     with autocast(device, dtype):  # around all batches, so that the weights are cast once
         for run in cut_by_tokens(lengths[order], _BATCH_TOKENS.get(device.type, 4096)):
-            packed = Packed.of([sources[i] for i in order[run]], device)
-            states, sizes = network.encode(packed).float(), packed.sentences.spans[:, 1].contiguous()
-            rows[order[run]] = torch.segment_reduce(states, pooling, lengths=sizes, unsafe=True).cpu().numpy()
+            batch = order[run]
+            packed = Packed.of([sources[i] for i in batch], device)
+            states = network.encode(packed).float()  # [tokens, width], one sentence after another
+            sizes = packed.sentences.spans[:, 1].contiguous()
+            pooled = torch.segment_reduce(states, pooling, lengths=sizes, unsafe=True)
+            rows[batch] = pooled.cpu().numpy()
     return rows
 
 
@@ -123,7 +142,8 @@ def _sentence_transformer(folder: Path, device: torch.device, dtype: torch.dtype
     if not any((folder / name).exists() for name in ("modules.json", "config.json")):
         raise MnmtError(f"{folder} is not a model: it has no {CARD}, modules.json or config.json")
     for pickled in (*folder.rglob("pytorch_model.bin"), *folder.rglob("adapter_model.bin")):
-        if not pickled.with_name(f"{pickled.stem.removeprefix('pytorch_')}.safetensors").exists():
+        safe_copy = pickled.with_name(f"{pickled.stem.removeprefix('pytorch_')}.safetensors")
+        if not safe_copy.exists():
             raise MnmtError(f"{pickled} is a pickle, which mnmt does not open; save the model as safetensors")
     library: Any = import_extra("sentence_transformers", "encoders")
     try:
@@ -131,8 +151,11 @@ def _sentence_transformer(folder: Path, device: torch.device, dtype: torch.dtype
     except (OSError, ValueError) as error:
         raise MnmtError(f"could not load {folder}: {error}") from None
 
+    batch_size = 32 if device.type == "cpu" else 128
+
     def encode(lines: list[str], _: str | None) -> Embeddings:
         with autocast(device, dtype):
-            return model.encode(lines, batch_size=32 if device.type == "cpu" else 128, show_progress_bar=False)
+            return model.encode(lines, batch_size=batch_size, show_progress_bar=False)
 
-    return Encoder(encode(["a"], None).shape[1], encode)
+    dim = encode(["a"], None).shape[1]
+    return Encoder(dim, encode)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mnmt import storage
 from mnmt.embedding.encoders import Embeddings
@@ -16,6 +17,7 @@ _SHARES = (0.9, 0.6, 0.3)  # of a language's sentences, inside each contour
 
 
 def check_can_draw(path: Path, lines: int) -> None:
+    """Refuse, before anything is embedded, a picture that `draw` could not make."""
     import_extra("sklearn", "plots")
     import_extra("matplotlib", "plots")
     storage.check_output_file(path)
@@ -30,33 +32,47 @@ def draw(path: Path, panels: Mapping[str, Mapping[str, Embeddings]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.6 * len(panels) + 0.8, 4.6), layout="constrained")
-    for axes, (title, embeddings) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    row_of_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (title, embeddings) in zip(row_of_axes, panels.items(), strict=True):
         _contours(axes, embeddings)
         axes.set_title(title, parse_math=False)
         axes.set(xticks=[], yticks=[])
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside right center", frameon=False)
     with storage.replacing(path) as partial:
         figure.savefig(partial, dpi=100)
 
 
 def _contours(axes: Any, embeddings: Mapping[str, Embeddings]) -> None:
     from matplotlib import colormaps
-    from sklearn.manifold import TSNE
     from sklearn.neighbors import KernelDensity
 
-    lines = max(_FEWEST_LINES, _MOST_POINTS // len(embeddings))
-    rows = np.concatenate([each[:lines] for each in embeddings.values()])
-    points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), metric="cosine", random_state=0).fit_transform(rows)
+    points = _project(embeddings)
     spread = float(points.std())
-    grid = np.stack(np.meshgrid(*np.linspace(points.min(0) - 0.6 * spread, points.max(0) + 0.6 * spread, 90).T), -1)
+    grid = _grid_around(points, margin=0.6 * spread)
     colours = colormaps["tab10"] if len(embeddings) <= 10 else colormaps["turbo"].resampled(len(embeddings))
-    for i, (language, own) in enumerate(zip(embeddings, np.split(points, len(embeddings)), strict=True)):
+    points_by_language = np.split(points, len(embeddings))
+    for i, (language, own) in enumerate(zip(embeddings, points_by_language, strict=True)):
         density = KernelDensity(bandwidth=0.2 * spread).fit(own)
         levels = np.unique(np.quantile(density.score_samples(own), [1 - share for share in _SHARES]))
         heights = density.score_samples(grid.reshape(-1, 2)).reshape(grid.shape[:2])
         axes.contour(
             grid[..., 0], grid[..., 1], heights, levels, colors=[colours(i)], linestyles="solid", linewidths=1.3
         )
-        axes.plot([], [], color=colours(i), label=language)
+        axes.plot([], [], color=colours(i), label=language)  # draws nothing but the legend's entry
+
+
+def _project(embeddings: Mapping[str, Embeddings]) -> NDArray[Any]:
+    """[languages × lines, 2]: the first lines of one language after another, in one t-SNE plane."""
+    from sklearn.manifold import TSNE
+
+    lines = max(_FEWEST_LINES, _MOST_POINTS // len(embeddings))
+    rows = np.concatenate([each[:lines] for each in embeddings.values()])
+    perplexity = min(30, (len(rows) - 1) / 3)
+    return TSNE(perplexity=perplexity, metric="cosine", random_state=0).fit_transform(rows)
+
+
+def _grid_around(points: NDArray[Any], margin: float) -> NDArray[Any]:
+    """[90, 90, 2]: evenly spaced places that cover `points` and a margin around them."""
+    xs, ys = np.linspace(points.min(0) - margin, points.max(0) + margin, 90).T
+    return np.stack(np.meshgrid(xs, ys), -1)

@@ -10,10 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from mnmt import MnmtError
-from mnmt.bitext import texts as _texts
+from mnmt.bitext import texts
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
-from mnmt.embedding import encoders as _encoders
+from mnmt.embedding.encoders import Encoder
 from tiny import MNMT, TWO_RANKS, run
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"
@@ -22,18 +22,22 @@ LASER += ["--src-lang", "de", "--trg-lang", "en", "--output", "out"]
 
 
 def invoke(*arguments):
+    """Run `mnmt` in this process, and return what it printed."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
 
 
 def write(name, lines):
+    """Write `lines` as UTF-8, each ended by LF."""
     Path(name).write_bytes("".join(f"{line}\n" for line in lines).encode())
 
 
 def table():
+    """The output's lines, cut into columns."""
     return [line.split("\t") for line in Path("out").read_text(encoding="utf-8").splitlines()]
 
 
 def pairs():
+    """The output's scores, by the numbers of the source and the target line."""
     return {(int(a[1:]), int(b[1:])): float(score) for score, a, b in table()}
 
 
@@ -53,7 +57,11 @@ def test_mine(sides, retrieval):
     invoke(*LASER, "--retrieval", retrieval, "--margin", "distance", "-k", 3, "--threshold", 0.1)
     wanted = {pair: s for pair, s in margins.mine(*sides, 3, "distance", retrieval).items() if s > 0.1}
     assert pairs() == pytest.approx(wanted, abs=1e-6)
-    order = list(wanted) if retrieval == "max" else sorted(wanted, key=lambda pair: pair[retrieval == "bwd"])
+    if retrieval == "max":
+        order = list(wanted)
+    else:
+        proposing_side = 1 if retrieval == "bwd" else 0
+        order = sorted(wanted, key=lambda pair: pair[proposing_side])
     assert list(pairs()) == order
     assert sorted(path.name for path in Path().iterdir()) == ["out", "src", "src.bin", "trg", "trg.bin"]
 
@@ -75,7 +83,9 @@ def test_search(sides):
 def test_a_blank_line_keeps_its_place_in_score_and_search():
     write("src", ["s0", " ", *(f"s{i}" for i in range(2, 20))])
     invoke(*LASER, "--mode", "score")
-    assert (len(table()), table()[1], table()[2][1:]) == (20, ["nan", "", "t1"], ["s2", "t2"])
+    assert len(table()) == 20
+    assert table()[1] == ["nan", "", "t1"]
+    assert table()[2][1:] == ["s2", "t2"]
     invoke(*LASER, "--mode", "search")
     assert [bool(line[0]) for line in table()] == [i != 1 for i in range(20)]
 
@@ -156,10 +166,12 @@ def test_an_empty_side_gives_an_empty_file():
 def test_gold(sides):
     """The best three mined pairs are gold, and so is one that is not mined: 3/5 and 3/4 at five pairs."""
     mined = margins.mine(*sides)
-    scores, best = list(mined.values()), list(mined)[:3]
+    scores = list(mined.values())
+    best = list(mined)[:3]
+    not_mined = (best[0][0], best[1][1])
     for name in ("src", "trg"):
         write(name, (f"{name}-{i}\t{name[0]}{i}" for i in range(20)))
-    write("gold", [f"src-{i}\ttrg-{j}" for i, j in [*best, (best[0][0], best[1][1])]])
+    write("gold", [f"src-{i}\ttrg-{j}" for i, j in [*best, not_mined]])
     printed = invoke(*LASER, "--gold", "gold", "--threshold", (scores[4] + scores[5]) / 2, "--output-ids")
     given, tuned = (line.split() for line in printed.splitlines() if "75.0" in line)
     assert given[-4:] == ["5", "60.00", "75.00", "66.67"]
@@ -202,7 +214,7 @@ def test_output_appears_whole_or_not_at_all(monkeypatch):
         raise OSError("No space left on device")
 
     write("out", ["earlier"])
-    monkeypatch.setattr(_texts, "_lines", fills_the_disk)
+    monkeypatch.setattr(texts, "_lines", fills_the_disk)
     with pytest.raises(MnmtError, match="No space left"):
         invoke(*LASER)
     assert table() == [["earlier"]]
@@ -210,6 +222,7 @@ def test_output_appears_whole_or_not_at_all(monkeypatch):
 
 @pytest.fixture
 def toy():
+    """Write the toy test set, and return its German lines."""
     write_toy_corpus(Path(), {"test": 30})
     return Path("test.de").read_text(encoding="utf-8").splitlines()
 
@@ -221,7 +234,8 @@ def test_a_sentences_embedding_does_not_depend_on_its_neighbours(toy, pooling):
     invoke("embed", "all", "--encoder", MODEL, "--pooling", pooling, "--output", "all.npy")
     invoke("embed", "one", "--encoder", MODEL, "--pooling", pooling, "--output", "one.bin", "--fp16")
     rows = np.load("all.npy")
-    assert (len(rows), rows[30].any()) == (32, False)
+    assert len(rows) == 32
+    assert not rows[30].any()
     np.testing.assert_allclose(np.fromfile("one.bin", "<f2"), rows[31], rtol=1e-3, atol=1e-5)
 
 
@@ -235,7 +249,7 @@ def test_mining_text_is_embedding_and_then_mining_and_work_is_kept(toy, monkeypa
     for _ in range(2):
         invoke(*command, "--encoder", MODEL, "--work", "work")
         assert table() == wanted
-        monkeypatch.setattr(_encoders.Encoder, "write", None)
+        monkeypatch.setattr(Encoder, "write", None)
 
 
 def test_two_ranks_write_one_ranks_file(toy):
@@ -251,7 +265,8 @@ def test_a_sentence_transformers_model_and_no_pickle(toy):
     import sentence_transformers
     import transformers
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({w for line in toy for w in line.lower().split()})]
+    toy_words = {word for line in toy for word in line.lower().split()}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(toy_words)]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained("bert")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("bert")
