@@ -43,8 +43,10 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.mkdir(parents=True)
         partial = scratch / path.name
         yield partial
-        for written in (*partial.iterdir(), partial) if partial.is_dir() else (partial,):
-            _flush(written)
+        if partial.is_dir():
+            for written in list(partial.iterdir()):
+                _flush(written)
+        _flush(partial)
         partial.replace(path)
         _flush(path.parent)
     except (OSError, safetensors.SafetensorError) as error:
@@ -54,7 +56,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove(folder: Path) -> None:
-    """In one step, so that no part of it is left to be taken for the whole."""
+    """Removes a folder in one step, so that no part of it is left to be taken for the whole."""
     if folder.exists():
         scratch = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(scratch, ignore_errors=True)
@@ -62,13 +64,17 @@ def remove(folder: Path) -> None:
 
 
 def refuse_to_overwrite(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(not p.match(".*.partial") for p in folder.iterdir())):
+    """Raises unless `folder` is absent or empty. What an interrupted write left behind does not count."""
+    if not folder.exists():
+        return
+    is_empty = folder.is_dir() and all(entry.match(".*.partial") for entry in folder.iterdir())
+    if not is_empty:
         raise MnmtError(f"{folder} exists and is not an empty folder; choose another, or remove it")
 
 
 @contextlib.contextmanager
 def exclusively(folder: Path, wait: bool = False) -> Iterator[None]:
-    """The system frees the lock when its process ends, however it ends."""
+    """Locks a folder against other processes. The system frees the lock when its process ends, however it ends."""
     if folder.exists() and not folder.is_dir():
         raise MnmtError(f"{folder} is a file, where a folder is needed")
     folder.mkdir(parents=True, exist_ok=True)
@@ -98,15 +104,18 @@ def check_output_file(path: Path, inputs: Iterable[Path | None] = ()) -> None:
 
 
 def current_version(kind: str) -> int:
+    """The version of a format that this release writes."""
     return 1 + len(MIGRATIONS[kind])
 
 
 def stamp(kind: str, content: Mapping[str, Any]) -> str:
+    """The content as JSON text, headed by the name and version of its format."""
     stamped = {"format": f"mnmt-{kind}", "version": current_version(kind), **content}
     return json.dumps(stamped, indent=2, ensure_ascii=False) + "\n"
 
 
 def unstamp(kind: str, text: str | bytes, origin: Path) -> dict[str, Any]:
+    """The content of text that `stamp` wrote, migrated to the current version. `origin` is named in errors."""
     try:
         content = json.loads(text)
     except ValueError as error:
@@ -126,40 +135,48 @@ def migrate(kind: str, content: dict[str, Any], version: object, origin: object)
         raise MnmtError(
             f"{origin} has {kind} format version {version!r}, and this mnmt reads up to {current}; {advice}"
         )
-    for step in MIGRATIONS[kind][int(cast(int, version)) - 1 :]:
+    steps_taken = int(cast(int, version)) - 1
+    for step in MIGRATIONS[kind][steps_taken:]:
         content = step(content)
     return content
 
 
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
+    """Writes a stamped JSON file, whole or not at all."""
     with replacing(path) as partial:
         partial.write_text(stamp(kind, content), encoding="utf-8")
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:
+    """The content of a stamped JSON file, migrated to the current version."""
     with reading(path):
         return unstamp(kind, path.read_bytes(), path)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: str | None = None) -> None:
+    """Writes a safetensors file, whole or not at all, with `header` in its metadata."""
+    metadata = None if header is None else {"mnmt": header}
     with replacing(path) as partial:
-        safetensors.torch.save_file(dict(tensors), partial, None if header is None else {"mnmt": header})
+        safetensors.torch.save_file(dict(tensors), partial, metadata)
         partial.chmod(partial.parent.stat().st_mode & 0o666)  # by the umask; safetensors leaves it private
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Every tensor of a safetensors file, on the CPU."""
     with reading(path), safetensors.safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}
 
 
 def read_header(path: Path) -> str:
+    """The header that `write_tensors` was given, or an empty string."""
     with reading(path), safetensors.safe_open(path, "pt") as file:
         return (file.metadata() or {}).get("mnmt", "")
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read or parse `path` into an error that names it."""
     try:
         yield
     except OSError as error:

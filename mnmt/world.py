@@ -17,6 +17,8 @@ from mnmt.errors import MnmtError
 
 @dataclasses.dataclass(frozen=True)
 class World:
+    """This process's device and rank, and the collectives that it shares with the other ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -28,6 +30,7 @@ class World:
         return self.rank == 0
 
     def total(self, values: Tensor) -> list[float]:
+        """The element-wise sum of a vector over the processes, in float64 on the host."""
         values = values.double().cpu()
         if self.size > 1:
             dist.all_reduce(values, group=self.host_group)
@@ -59,10 +62,12 @@ class World:
             yield
         except Exception as error:
             failure = error
-        if self.size > 1 and self.total(torch.tensor([failure is not None]))[0]:
+        if self.size > 1 and self._any(failure is not None):
+            own_cause = f"rank {self.rank}: {failure}" if failure else None
             causes: list[Any] = [None] * self.size
-            dist.all_gather_object(causes, failure and f"rank {self.rank}: {failure}", group=self.host_group)
-            failure = failure or MnmtError(next(filter(None, causes)))
+            dist.all_gather_object(causes, own_cause, group=self.host_group)
+            if not failure:
+                failure = MnmtError(next(cause for cause in causes if cause))
         if failure:
             raise failure
 
@@ -72,10 +77,17 @@ class World:
             if self.leads:
                 step()
 
+    def _any(self, condition: bool) -> bool:
+        """Whether the condition holds in any process."""
+        (count,) = self.total(torch.tensor([condition]))
+        return count > 0
+
 
 @contextlib.contextmanager
 def join(device_name: str) -> Iterator[World]:
-    if (dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))) == 1:
+    """Joins the processes that `torchrun` started, or gives a world of one without it."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    if size == 1:
         yield World(choose_device(device_name))
         return
     if device_name in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
@@ -83,13 +95,13 @@ def join(device_name: str) -> Iterator[World]:
     device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    ours = not dist.is_initialized()
+    ours = not dist.is_initialized()  # a process group that the caller started is the caller's to destroy
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
         group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30))
-        yield World(device, dist.get_rank(), dist.get_world_size(), group)
+        yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=group)
         dist.destroy_process_group(group)
     except BaseException:
         ours = False  # with peers still inside a collective, tearing down could block the exit that frees them

@@ -17,6 +17,8 @@ WINDOW = 1 << 17  # pairs
 
 
 class Position(NamedTuple):
+    """Where a batch is in the endless sequence: its window, and its place in that window."""
+
     window: int = 0
     batch: int = 0
 
@@ -25,31 +27,32 @@ class Position(NamedTuple):
 class Selection:
     """A batch, before any token is read."""
 
-    streams: Integers
-    pairs: Integers
+    streams: Integers  # [rows]: each row's stream
+    pairs: Integers  # [rows]: each row's pair within that stream
     target_tokens: int  # with each </s>
 
 
 def training_batches(
     streams: Sequence[Stream], batch_tokens: int, temperature: float, seed: int, start: Position, denoising: float = 0
 ) -> Iterator[tuple[Position, Selection]]:
+    """Batches without end, each with its position, beginning with the one at `start`."""
     shares = stream_shares(streams, temperature, denoising) * min(WINDOW, sum(map(len, streams)))
     window, skip = start
     while True:
-        # Each stream is read on from where the last window left it, in a new order each time round.
-        drawn = [
-            _draw(int(window * share + 1e-6), int((window + 1) * share + 1e-6), len(stream), (seed, i))
-            for i, (stream, share) in enumerate(zip(streams, shares, strict=True))
-        ]
+        drawn = _draw_window(streams, shares, seed, window)
         rng = np.random.default_rng((seed, window))
         batches = _cut(streams, drawn, batch_tokens, rng)
-        for place, chosen in list(enumerate(rng.permutation(len(batches))))[skip:]:
-            yield Position(window, place), batches[chosen]
-        window, skip = window + 1, 0
+        order = rng.permutation(len(batches))
+        for place in range(len(batches))[skip:]:
+            yield Position(window, place), batches[order[place]]
+        window += 1
+        skip = 0
 
 
 def validation_batches(streams: Sequence[Stream], batch_tokens: int) -> list[Selection]:
-    return _cut(streams, [np.arange(len(stream)) for stream in streams], batch_tokens, np.random.default_rng(0))
+    """Every pair once, in batches that are the same at each call."""
+    every_pair = [np.arange(len(stream)) for stream in streams]
+    return _cut(streams, every_pair, batch_tokens, np.random.default_rng(0))
 
 
 def stream_shares(streams: Sequence[Stream], temperature: float, denoising: float = 0) -> np.typing.NDArray[np.float64]:
@@ -72,7 +75,8 @@ def cut_by_tokens(lengths: Integers, batch_tokens: int) -> Iterator[slice]:
     start = 0
     while start < len(lengths):
         ahead = lengths[start : start + batch_tokens // lengths[start]]
-        size = max(1, int(np.searchsorted(ahead * np.arange(1, len(ahead) + 1), batch_tokens, "right")))
+        padded_tokens = ahead * np.arange(1, len(ahead) + 1)  # of the run that ends at each row
+        size = max(1, int(np.searchsorted(padded_tokens, batch_tokens, "right")))
         yield slice(start, start + size)
         start += size
 
@@ -80,25 +84,48 @@ def cut_by_tokens(lengths: Integers, batch_tokens: int) -> Iterator[slice]:
 def _cut(
     streams: Sequence[Stream], drawn: list[Integers], batch_tokens: int, rng: np.random.Generator
 ) -> list[Selection]:
-    owners, pairs = np.repeat(np.arange(len(streams)), list(map(len, drawn))), np.concatenate(drawn)
-    source, target = np.concatenate([stream.lengths(rows) for stream, rows in zip(streams, drawn, strict=True)], axis=1)
+    """Sorts the pairs `drawn` from each stream by length, and cuts them into batches."""
+    owners = np.repeat(np.arange(len(streams)), [len(rows) for rows in drawn])  # each pair's stream
+    pairs = np.concatenate(drawn)
+    lengths = [stream.lengths(rows) for stream, rows in zip(streams, drawn, strict=True)]
+    source, target = np.concatenate(lengths, axis=1)
     longer = np.maximum(source, target) + 2  # the tag and </s>; the copy's source is as long as the target
     order = np.lexsort((rng.random(len(pairs)), longer))  # ties at random, so that a batch mixes directions
     monolingual = _monolingual(streams)[owners[order]]
-    tasks = order[~monolingual], order[monolingual]  # a batch is of one task, since denoising has no second pass
-    runs = (task[run] for task in tasks for run in cut_by_tokens(longer[task], batch_tokens))
-    return [Selection(owners[rows], pairs[rows], int(target[rows].sum()) + len(rows)) for rows in runs]
+    batches = []
+    for task in (order[~monolingual], order[monolingual]):  # a batch is of one task: denoising has no second pass
+        for run in cut_by_tokens(longer[task], batch_tokens):
+            rows = task[run]
+            target_tokens = int(target[rows].sum()) + len(rows)
+            batches.append(Selection(streams=owners[rows], pairs=pairs[rows], target_tokens=target_tokens))
+    return batches
 
 
 def _monolingual(streams: Sequence[Stream]) -> np.typing.NDArray[np.bool_]:
     return np.array([isinstance(stream, TextStream) for stream in streams])
 
 
+def _draw_window(
+    streams: Sequence[Stream], shares: np.typing.NDArray[np.float64], seed: int, window: int
+) -> list[Integers]:
+    """The pairs of each stream in one window. `shares` has the mean number of them, which need not be whole.
+
+    Each stream is read on from where the last window left it, in a new order each time round.
+    """
+    drawn = []
+    for number, (stream, share) in enumerate(zip(streams, shares, strict=True)):
+        start = int(window * share + 1e-6)
+        stop = int((window + 1) * share + 1e-6)
+        drawn.append(_draw(start, stop, size=len(stream), seed=(seed, number)))
+    return drawn
+
+
 def _draw(start: int, stop: int, size: int, seed: tuple[int, int]) -> Integers:
     """Items `start` to `stop` of an endless sequence of shuffles of range(size)."""
     epochs, places = np.divmod(np.arange(start, stop), size)
     for epoch in np.unique(epochs):
-        places[epochs == epoch] = shuffled(places[epochs == epoch], size, (*seed, int(epoch)))
+        in_epoch = epochs == epoch
+        places[in_epoch] = shuffled(places[in_epoch], size, (*seed, int(epoch)))
     return places
 
 
@@ -107,12 +134,15 @@ def shuffled(places: Integers, size: int, seed: Sequence[int]) -> Integers:
 
     A Feistel network permutes the next power of four; a value past `size` is sent through again until it lands inside.
     """
-    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    bits = (size - 1).bit_length()
+    half = np.uint64(max(1, (bits + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = np.random.default_rng(seed).integers(1 << 63, size=6, dtype=np.uint64)
-    values, pending = places.astype(np.uint64), np.arange(len(places))
+    values = places.astype(np.uint64)
+    pending = np.arange(len(places))
     while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
+        left = values[pending] >> half
+        right = values[pending] & mask
         for key in keys:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -54,12 +54,15 @@ class Corpus(Settings):
 
     @property
     def all_pairs(self) -> list[str]:
-        return list(
-            dict.fromkeys(self.pairs or map("-".join, itertools.combinations(dict.fromkeys(self.languages), 2)))
-        )
+        """Each pair once, whether it was given or follows from `languages`."""
+        if self.pairs:
+            return list(dict.fromkeys(self.pairs))
+        languages = dict.fromkeys(self.languages)
+        return [f"{first}-{second}" for first, second in itertools.combinations(languages, 2)]
 
     @property
     def all_languages(self) -> list[str]:
+        """Both languages of every pair, with repeats."""
         return [language for pair in self.all_pairs for language in pair.split("-")]
 
 
@@ -78,10 +81,13 @@ class Monolingual(Settings):
 
     @property
     def all_languages(self) -> list[str]:
+        """Each language once."""
         return list(dict.fromkeys(self.languages))
 
 
 class DataSettings(Settings):
+    """A recipe's `[data]` table: the text, and how to learn a vocabulary from it and sample it."""
+
     folder: Path = Path()
     train: list[Corpus] = []
     monolingual: list[Monolingual] = []
@@ -121,6 +127,7 @@ class Text:
 
 
 def find_texts(corpora: Sequence[Monolingual], folder: Path) -> list[Text]:
+    """The file of each language of each corpus. The files need not exist."""
     return [
         Text(language, folder.expanduser() / corpus.files.replace("{lang}", language), corpus.join)
         for corpus in corpora
@@ -129,40 +136,50 @@ def find_texts(corpora: Sequence[Monolingual], folder: Path) -> list[Text]:
 
 
 def training_files(settings: DataSettings) -> list[Path]:
-    """Those that prepared data is made from, in the order of its shards."""
+    """The files that prepared data is made from, in the order of its shards."""
     bitexts = find_bitexts([*settings.train, *settings.valid], settings.folder)
     texts = find_texts(settings.monolingual, settings.folder)
-    return [*(path for bitext in bitexts for path in bitext.paths), *(text.path for text in texts)]
+    paths = [path for bitext in bitexts for path in bitext.paths]
+    return paths + [text.path for text in texts]
 
 
 def require_files(paths: Sequence[Path]) -> None:
+    """Raises an error that names the first few missing files, if any are missing."""
     if missing := [str(path) for path in dict.fromkeys(paths) if not path.is_file()]:
         raise MnmtError(f"there is no {', '.join(missing[:4])}. Give the text's folder with --data.")
 
 
 def find_bitexts(corpora: Sequence[Corpus], folder: Path) -> list[Bitext]:
+    """The files of each pair of each corpus. The files need not exist."""
     bitexts = []
     for corpus in corpora:
         for pair in corpus.all_pairs:
             first, second = pair.split("-")
             pattern = (corpus.files or corpus.tsv or "").replace("{pair}", pair)
-            names = [pattern.replace("{lang}", language) for language in (first, second)] if corpus.files else [pattern]
-            bitexts.append(Bitext(first, second, tuple(folder.expanduser() / name for name in names), corpus.both_ways))
+            names = [pattern]  # one TSV file
+            if corpus.files:
+                names = [pattern.replace("{lang}", language) for language in (first, second)]
+            paths = tuple(folder.expanduser() / name for name in names)
+            bitexts.append(Bitext(first=first, second=second, paths=paths, both_ways=corpus.both_ways))
     return bitexts
 
 
 def _read_aligned(first: Path, second: Path) -> Iterator[tuple[str, str]]:
-    counts, unmatched = [0, 0], False
+    first_lines = 0
+    second_lines = 0
+    unmatched = False
     for x, y in itertools.zip_longest(read_lines(first), read_lines(second)):
-        counts[0] += x is not None
-        counts[1] += y is not None
+        if x is not None:
+            first_lines += 1
+        if y is not None:
+            second_lines += 1
         if x is not None and y is not None:
             yield x, y
-        else:  # blank lines past the other file's end shift nothing
-            unmatched = unmatched or bool((x or y or "").strip())
+        elif (x or y or "").strip():  # blank lines past the other file's end shift nothing
+            unmatched = True
     if unmatched:
         raise MnmtError(
-            f"{first} has {counts[0]} lines, but {second} has {counts[1]}. Line n of one must translate line n of "
+            f"{first} has {first_lines} lines, but {second} has {second_lines}. Line n of one must translate line n of "
             "the other, and only LF ends a line."
         )
 

@@ -19,8 +19,9 @@ def _parsed(serialized: bytes = b"") -> Any:
 
 
 def from_tokenizer(tokenizer: Any, rows: int, name: str) -> Vocabulary:
-    """Pieces past the model's `rows` are left out."""
-    description, proto = json.loads(tokenizer.backend_tokenizer.to_str()), _parsed()
+    """The vocabulary of a transformers tokenizer. Pieces past the model's `rows` are left out."""
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    proto = _parsed()
     scores = dict(description["model"]["vocab"])
     special = {token["content"] for token in description["added_tokens"] if token["special"]}
     pieces = tokenizer.convert_ids_to_tokens(list(range(min(rows, len(tokenizer)))))
@@ -29,9 +30,15 @@ def from_tokenizer(tokenizer: Any, rows: int, name: str) -> Vocabulary:
     if added := [piece for piece in pieces if piece not in scores and piece not in special]:
         raise MnmtError(f"{name} has added tokens, such as {added[0]!r}, which sentencepiece would split differently")
     for piece in pieces:
-        kind = "UNKNOWN" if piece == "<unk>" else "CONTROL" if piece in special else "NORMAL"
+        if piece == "<unk>":
+            kind = "UNKNOWN"
+        elif piece in special:
+            kind = "CONTROL"
+        else:
+            kind = "NORMAL"
         proto.pieces.add(piece=piece, score=scores.get(piece, 0), type=kind)
-    for step in (description["normalizer"] or {}).get("normalizers", ()):
+    normalizer = description["normalizer"] or {}
+    for step in normalizer.get("normalizers", ()):
         if step["type"] == "Precompiled":
             proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
     vocabulary = Vocabulary(proto.SerializeToString())
@@ -41,7 +48,7 @@ def from_tokenizer(tokenizer: Any, rows: int, name: str) -> Vocabulary:
 
 
 def tokenizer_arguments(vocabulary: Vocabulary) -> dict[str, Any]:
-    """For MBartTokenizer or MBart50Tokenizer."""
+    """The keyword arguments that give MBartTokenizer or MBart50Tokenizer this vocabulary."""
     proto = _parsed(vocabulary.serialized)
     return {
         "vocab": [(each.piece, each.score) for each in proto.pieces],
@@ -54,7 +61,8 @@ def trim(vocabulary: Vocabulary, lines: Iterable[str]) -> tuple[Vocabulary, list
 
     Tags and single characters stay too, so that any other text can still be spelt.
     """
-    used, lines = set[int](), iter(lines)
+    used: set[int] = set()
+    lines = iter(lines)
     while block := list(itertools.islice(lines, 20_000)):
         used.update(*vocabulary.encode(block))
     if not used:

@@ -1,11 +1,12 @@
 """Turns text into prepared data, a block at a time."""
 
 import collections
+import dataclasses
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -20,11 +21,13 @@ from mnmt.terminal import console, progress_bar
 
 _BLOCK = 40_000  # sentences
 _FREE = {"folder", "test"}  # the text may move, and the test sets change, without effect on prepared data
+_Split = Literal["train", "valid"]
 
 
 def held_out(count: int) -> int:
     """How many of `count` examples validate, where no file is given for that."""
-    return min(-(-count // 100), 1000)
+    one_per_cent = (count + 99) // 100  # rounded up
+    return min(one_per_cent, 1000)
 
 
 def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | None = None) -> None:
@@ -33,15 +36,10 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
         _check_unchanged(PreparedData(folder), settings, vocabulary)
         return
     require_files(training_files(settings))
-    train, valid = (find_bitexts(corpora, settings.folder) for corpora in (settings.train, settings.valid))
+    train = find_bitexts(settings.train, settings.folder)
+    valid = find_bitexts(settings.valid, settings.folder)
     texts = find_texts(settings.monolingual, settings.folder)
-    languages = sorted({x for bitext in train for x in (bitext.first, bitext.second)} | {t.language for t in texts})
-    if vocabulary is not None:
-        try:
-            list(map(vocabulary.tag, languages))
-        except MnmtError as error:
-            raise MnmtError(f"[data] does not suit initial_model: {error}") from None
-        languages = vocabulary.languages
+    languages = _model_languages(train, texts, vocabulary)
     _check_held_out_sets(settings, languages)
 
     with progress_bar() as bar, storage.replacing(folder) as partial:
@@ -53,10 +51,12 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
         partial.mkdir()
         vocabulary.save(partial)
         writer = _Writer(partial, vocabulary, settings.max_length)
-        shards, text_shards = [], []
+        shards = []
+        text_shards = []
         for i, bitext in enumerate([*train, *valid]):
             pairs = bar.track(iter(bitext), sizes[bitext], description=f"encoding {bitext.first}-{bitext.second}")
-            shards.append(writer.bitext(i, "train" if i < len(train) else "valid", bitext, pairs))
+            split: _Split = "train" if i < len(train) else "valid"
+            shards.append(writer.bitext(i, split, bitext, pairs))
         for i, text in enumerate(texts, len(shards)):
             lines = bar.track(iter(text), sizes[text], description=f"encoding {text.language}")
             text_shards.append(writer.text(i, text, lines))
@@ -65,7 +65,24 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
         storage.write_json(partial / MANIFEST, "data", manifest.model_dump())
 
 
+def _model_languages(bitexts: list[Bitext], texts: list[Text], vocabulary: Vocabulary | None) -> list[str]:
+    """The languages of the training text, or those of a given vocabulary, which must include them."""
+    found = {text.language for text in texts}
+    for bitext in bitexts:
+        found.update((bitext.first, bitext.second))
+    languages = sorted(found)
+    if vocabulary is None:
+        return languages
+    try:
+        for language in languages:
+            vocabulary.tag(language)
+    except MnmtError as error:
+        raise MnmtError(f"[data] does not suit initial_model: {error}") from None
+    return vocabulary.languages
+
+
 def _check_held_out_sets(settings: DataSettings, languages: Sequence[str]) -> None:
+    """A validation set in an unknown language is an error. A test set that cannot be scored is only a warning."""
     for bitext in find_bitexts(settings.valid, settings.folder):
         if not {bitext.first, bitext.second} <= set(languages):
             raise MnmtError(
@@ -83,63 +100,100 @@ def _sample(
     bitexts: list[Bitext], texts: list[Text], sizes: dict[Bitext | Text, int], settings: DataSettings
 ) -> Iterator[str]:
     """At most about `vocab_sentences`, shared among the languages by the sampling temperature."""
-    files: dict[Bitext | Text, tuple[tuple[str, ...], Iterable[tuple[str, ...]]]]
-    files = {bitext: ((bitext.first, bitext.second), bitext) for bitext in bitexts}
-    files |= {text: ((text.language,), zip(text)) for text in texts}
+    files: list[Bitext | Text] = list(dict.fromkeys([*bitexts, *texts]))  # a file named twice counts once
     lines: collections.Counter[str] = collections.Counter()
-    for file, (languages, _) in files.items():
-        lines.update(dict.fromkeys(languages, sizes[file]))
+    for file in files:
+        for language in _languages_of(file):
+            lines[language] += sizes[file]
     shares = {language: max(count, 1) ** (1 / settings.temperature) for language, count in lines.items()}
     quota = {language: settings.vocab_sentences * share / sum(shares.values()) for language, share in shares.items()}
     rng = random.Random(0)
-    for languages, rows in files.values():
+    for file in files:
+        languages = _languages_of(file)
+        rows: Iterable[tuple[str, ...]] = file if isinstance(file, Bitext) else zip(file)
         for row in rows:
             for language, sentence in zip(languages, row, strict=True):
                 if sentence.strip() and rng.random() * lines[language] < quota[language]:
                     yield sentence
 
 
+def _languages_of(file: Bitext | Text) -> tuple[str, ...]:
+    if isinstance(file, Bitext):
+        return file.first, file.second
+    return (file.language,)
+
+
+@dataclasses.dataclass
+class _Dropped:
+    """How many pairs, or lone sentences, were left out of a shard."""
+
+    empty: int = 0
+    too_long: int = 0
+
+
 class _Writer:
     """Writes shards into a folder."""
 
     def __init__(self, folder: Path, vocabulary: Vocabulary, limit: int) -> None:
-        self.folder, self.vocabulary, self.limit = folder, vocabulary, limit
-        self.token_type: Any = "<u2" if len(vocabulary) <= 1 << 16 else "<u4"
+        self.folder = folder
+        self.vocabulary = vocabulary
+        self.limit = limit  # the most pieces in a sentence, or in an example
+        self.token_type: Literal["<u2", "<u4"] = "<u2" if len(vocabulary) <= 1 << 16 else "<u4"
 
-    def bitext(self, number: int, split: str, bitext: Bitext, pairs: Iterable[tuple[str, str]]) -> Shard:
-        pair, dropped = f"{bitext.first}-{bitext.second}", {"empty": 0, "too_long": 0}
+    def bitext(self, number: int, split: _Split, bitext: Bitext, pairs: Iterable[tuple[str, str]]) -> Shard:
+        """Writes the `pairs` of a bitext, and returns their entry for the manifest."""
+        pair = f"{bitext.first}-{bitext.second}"
         name = f"{number}.{split}.{pair}"
-        count = self._write(name, itertools.chain.from_iterable(self._encode(pairs, dropped))) // 2
-        self._report(f"{split} {pair}", bitext.paths, f"{count} pairs kept", dropped, count > 0)
-        about = {"split": split, "first": bitext.first, "second": bitext.second, "both_ways": bitext.both_ways}
-        digests = list(map(digest, bitext.paths))
-        return Shard.model_validate({"name": name, "pairs": count, "sha256": digests, **about, **dropped})
+        dropped = _Dropped()
+        sentences = itertools.chain.from_iterable(self._encode(pairs, dropped))
+        count = self._write(name, sentences) // 2
+        self._report(f"{split} {pair}", bitext.paths, f"{count} pairs kept", dropped, enough=count > 0)
+        return Shard(
+            name=name,
+            split=split,
+            first=bitext.first,
+            second=bitext.second,
+            both_ways=bitext.both_ways,
+            pairs=count,
+            empty=dropped.empty,
+            too_long=dropped.too_long,
+            sha256=[digest(path) for path in bitext.paths],
+        )
 
     def text(self, number: int, text: Text, lines: Iterable[str]) -> TextShard:
-        name, dropped = f"{number}.monolingual.{text.language}", {"empty": 0, "too_long": 0}
-        count = self._write(name, self._join((row[0] for row in self._encode(zip(lines), dropped)), text.join))
-        kept = f"{count} examples" + " (two are needed, one of them to validate)" * (count < 2)
-        self._report(f"monolingual {text.language}", [text.path], kept, dropped, count > 1)
+        """Writes the `lines` of a monolingual file as examples, and returns their entry for the manifest."""
+        name = f"{number}.monolingual.{text.language}"
+        dropped = _Dropped()
+        sentences = (row[0] for row in self._encode(zip(lines), dropped))
+        count = self._write(name, self._join(sentences, text.join))
+        kept = f"{count} examples"
+        if count < 2:
+            kept += " (two are needed, one of them to validate)"
+        self._report(f"monolingual {text.language}", [text.path], kept, dropped, enough=count > 1)
         return TextShard(
             name=name,
             language=text.language,
             examples=count,
             held_out=held_out(count),
             sha256=digest(text.path),
-            **dropped,
+            empty=dropped.empty,
+            too_long=dropped.too_long,
         )
 
-    def _encode(self, rows: Iterable[tuple[str, ...]], dropped: dict[str, int]) -> Iterator[list[list[int]]]:
+    def _encode(self, rows: Iterable[tuple[str, ...]], dropped: _Dropped) -> Iterator[list[list[int]]]:
         """The pieces of each pair, or lone sentence, that is kept. The others are counted."""
         rows = iter(rows)
         while block := list(itertools.islice(rows, _BLOCK // 2)):
-            encoded, width = self.vocabulary.encode([sentence for row in block for sentence in row]), len(block[0])
+            width = len(block[0])  # sentences in a row
+            encoded = self.vocabulary.encode([sentence for row in block for sentence in row])
             for start in range(0, len(encoded), width):
                 row = encoded[start : start + width]
-                if all(row) and max(map(len, row)) <= self.limit:
-                    yield row
+                if not all(row):
+                    dropped.empty += 1
+                elif max(map(len, row)) > self.limit:
+                    dropped.too_long += 1
                 else:
-                    dropped["too_long" if all(row) else "empty"] += 1
+                    yield row
 
     def _join(self, sentences: Iterable[list[int]], most: int | None) -> Iterator[list[int]]:
         """Consecutive sentences, as many as fit, with `</s>` between them."""
@@ -149,23 +203,28 @@ class _Writer:
             if count and (count == most or len(example) + 1 + len(sentence) > self.limit):
                 yield example
                 count = 0
-            example, count = [*example, EOS, *sentence] if count else sentence, count + 1
+            example = [*example, EOS, *sentence] if count else sentence
+            count += 1
         if count:
             yield example
 
     def _write(self, name: str, sentences: Iterator[list[int]]) -> int:
-        count, end, stem = 0, 0, self.folder / name
+        """Writes NAME.tokens and NAME.offsets, and returns the number of sentences."""
+        stem = self.folder / name
+        count = 0
+        end = 0  # tokens written so far
         with Path(f"{stem}.tokens").open("wb") as tokens, Path(f"{stem}.offsets").open("wb") as offsets:
             offsets.write(np.zeros(1, "<i8").tobytes())
             while block := list(itertools.islice(sentences, _BLOCK)):
                 lengths = np.fromiter(map(len, block), "<i8")
                 tokens.write(np.fromiter(itertools.chain.from_iterable(block), self.token_type).tobytes())
                 offsets.write((end + lengths.cumsum()).tobytes())
-                count, end = count + len(block), end + int(lengths.sum())
+                count += len(block)
+                end += int(lengths.sum())
         return count
 
-    def _report(self, what: str, paths: Sequence[Path], kept: str, dropped: dict[str, int], enough: bool) -> None:
-        summary = "{}, {empty} dropped as empty, {too_long} as too long".format(kept, **dropped)
+    def _report(self, what: str, paths: Sequence[Path], kept: str, dropped: _Dropped, enough: bool) -> None:
+        summary = f"{kept}, {dropped.empty} dropped as empty, {dropped.too_long} as too long"
         if not enough:
             raise MnmtError(f"{' and '.join(map(str, paths))}: {summary} (data.max_length = {self.limit})")
         console.print(f"{what}: {summary}")
@@ -173,9 +232,11 @@ class _Writer:
 
 def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Vocabulary | None) -> None:
     manifest = data.manifest
-    digests = [*(each for shard in manifest.shards for each in shard.sha256), *(s.sha256 for s in manifest.monolingual)]
+    digests = [each for shard in manifest.shards for each in shard.sha256]
+    digests += [shard.sha256 for shard in manifest.monolingual]
     changed = changes(manifest.settings, settings, data.folder / MANIFEST, path="data", free=_FREE)
-    changed = changed or changed_texts(training_files(settings), digests)
+    if not changed:
+        changed = changed_texts(training_files(settings), digests)
     if vocabulary is not None and vocabulary.pieces != data.vocabulary.pieces:
         changed.append("the vocabulary of initial_model")
     if changed:

@@ -43,6 +43,8 @@ class TextShard(Settings):
 
 
 class Manifest(Settings):
+    """The content of data.json: the settings that the data was prepared with, and its shards."""
+
     settings: dict[str, Any]
     token_type: Literal["<u2", "<u4"]
     shards: list[Shard]
@@ -56,19 +58,26 @@ class Stream:
     source: str
     target: str
     tokens: NDArray[Any]
-    offsets: Integers
-    source_side: int = 0
+    offsets: Integers  # [sentences + 1]: sentence i is tokens[offsets[i] : offsets[i + 1]]
+    source_side: int = 0  # 0 if the first side is the source, and 1 if the second is
 
     def __len__(self) -> int:
         return len(self.offsets) // 2
 
     def lengths(self, pairs: Integers) -> tuple[Integers, Integers]:
-        start, middle, end = (self.offsets[2 * pairs + i] for i in range(3))
-        return (end - middle, middle - start) if self.source_side else (middle - start, end - middle)
+        """The source lengths and the target lengths of these pairs, without tags or `</s>`."""
+        start = self.offsets[2 * pairs]
+        middle = self.offsets[2 * pairs + 1]
+        end = self.offsets[2 * pairs + 2]
+        first = middle - start
+        second = end - middle
+        return (second, first) if self.source_side else (first, second)
 
     def pair(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The source tokens and the target tokens of one pair."""
         start, middle, end = self.offsets[2 * index : 2 * index + 3]
-        first, second = self.tokens[start:middle], self.tokens[middle:end]
+        first = self.tokens[start:middle]
+        second = self.tokens[middle:end]
         return (second, first) if self.source_side else (first, second)
 
 
@@ -79,30 +88,37 @@ class TextStream(Stream):
         return len(self.offsets) - 1
 
     def lengths(self, pairs: Integers) -> tuple[Integers, Integers]:
+        """The lengths of these examples, once as sources and once as targets."""
         lengths = self.offsets[pairs + 1] - self.offsets[pairs]
         return lengths, lengths
 
     def pair(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The tokens of one example, once as the source and once as the target."""
         example = self.tokens[self.offsets[index] : self.offsets[index + 1]]
         return example, example
 
 
 class PreparedData:
+    """A folder that `prepare_data` wrote, opened for reading."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = validate(Manifest, storage.read_json(folder / MANIFEST, "data"), folder / MANIFEST)
         self.vocabulary = Vocabulary.load(folder)
 
     def streams(self, split: str) -> list[Stream]:
+        """A stream for each direction of each bitext in the split, which is "train" or "valid"."""
         streams = []
         for shard in self.manifest.shards:
             if shard.split == split:
                 tokens, offsets = self._arrays(shard.name, 2 * shard.pairs)
-                ways = [(shard.first, shard.second), (shard.second, shard.first)][: 1 + shard.both_ways]
-                streams += [Stream(x, y, tokens, offsets, side) for side, (x, y) in enumerate(ways)]
+                streams.append(Stream(shard.first, shard.second, tokens, offsets, source_side=0))
+                if shard.both_ways:
+                    streams.append(Stream(shard.second, shard.first, tokens, offsets, source_side=1))
         return streams
 
     def text_streams(self, split: str) -> list[Stream]:
+        """A stream for each monolingual file: its examples for "train", or else its held-out ones."""
         streams: list[Stream] = []
         for shard in self.manifest.monolingual:
             tokens, offsets = self._arrays(shard.name, shard.examples)
@@ -113,7 +129,8 @@ class PreparedData:
 
     def _arrays(self, name: str, sentences: int) -> tuple[NDArray[Any], Integers]:
         offsets = self._map(f"{name}.offsets", "<i8", sentences + 1)
-        return self._map(f"{name}.tokens", self.manifest.token_type, int(offsets[-1])), offsets
+        tokens = self._map(f"{name}.tokens", self.manifest.token_type, int(offsets[-1]))
+        return tokens, offsets
 
     def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
         path = self.folder / name

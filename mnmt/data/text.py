@@ -19,11 +19,13 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open
 
 
 def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 file, which may be compressed, without their line endings."""
     for block in read_file_blocks(path):
         yield from block
 
 
 def read_encoded_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Like `read_lines`, for a file in any encoding."""
     try:
         if codecs.lookup(encoding).name == "utf-8":
             yield from read_lines(path)
@@ -35,13 +37,15 @@ def read_encoded_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def read_file_blocks(path: Path) -> Iterator[list[str]]:
+    """The lines of a UTF-8 file, a block at a time."""
     with _open(path) as stream:
         yield from read_blocks(stream, path)
 
 
 def write_lines(path: Path, lines: Iterable[str], encoding: str) -> int:
     """Whole or not at all, and compressed if the name says so. Gives the number of lines."""
-    count, opener = 0, _OPENERS.get(path.suffix.lower(), open)
+    opener = _OPENERS.get(path.suffix.lower(), open)
+    count = 0
     with storage.replacing(path) as partial, opener(partial, "wt", encoding=encoding, newline="\n") as file:
         for line in lines:
             file.write(f"{line}\n")
@@ -59,7 +63,7 @@ def digest(path: Path) -> str:
 
 
 def changed_texts(paths: Iterable[Path], digests: Iterable[str]) -> list[str]:
-    """For a message. A file that is gone has not changed."""
+    """A phrase for each file that no longer has its digest. A file that is gone has not changed."""
     return [
         f"the text of {path}" for path, old in zip(paths, digests, strict=True) if path.exists() and digest(path) != old
     ]
@@ -95,6 +99,7 @@ def read_blocks(stream: Any, name: object) -> Iterator[list[str]]:
 
 
 def _split(stream: Any) -> Iterator[list[bytes]]:
+    """Blocks of whole lines, without their LF. The last line need not end in one."""
     pending: list[bytes] = []
     while chunk := stream.read1(1 << 18):
         pending.append(chunk)

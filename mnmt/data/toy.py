@@ -30,15 +30,20 @@ def _words(table: str, separator: str | None = None) -> list[Word]:
 
 
 def _phrase(language: str, noun: Word, adjective: Word | None, is_object: bool) -> str:
-    name, quality = noun[language], adjective[language] if adjective else ""
+    name = noun[language]
+    quality = adjective[language] if adjective else ""
     if language == "en":
         return f"the {quality} {name}"
     if language == "de":
-        ending = "en" if is_object else "e"
-        return f"{'den' if is_object else 'der'} {quality and quality + ending} {name}"
+        article = "den" if is_object else "der"
+        if quality:
+            quality += "en" if is_object else "e"
+        return f"{article} {quality} {name}"
     if language == "fr":
-        return ("l'" if name[0] in "ao" else "le ") + f"{name} {quality}"
-    return f"{'al' if is_object else 'el'} {name} {quality}"
+        article = "l'" if name[0] in "ao" else "le "
+        return f"{article}{name} {quality}"
+    article = "al" if is_object else "el"
+    return f"{article} {name} {quality}"
 
 
 def write_toy_corpus(folder: Path, sizes: dict[str, int]) -> None:
@@ -55,9 +60,9 @@ def write_toy_corpus(folder: Path, sizes: dict[str, int]) -> None:
             lines = []
             for subject, verb, other, place in rows:
                 parts = (
-                    _phrase(language, *subject, False),
+                    _phrase(language, *subject, is_object=False),
                     verb[language],
-                    _phrase(language, *other, True),
+                    _phrase(language, *other, is_object=True),
                     place[language],
                 )
                 sentence = " ".join(" ".join(parts).split())

@@ -14,7 +14,10 @@ from mnmt import storage
 from mnmt.data.corpus import DataSettings
 from mnmt.errors import MnmtError
 
-PAD, UNK, EOS = 0, 1, 2  # mBART's vocabulary has the same EOS, and the others elsewhere
+# mBART's vocabulary has the same EOS, and the others elsewhere.
+PAD = 0
+UNK = 1
+EOS = 2
 FILE_NAME = "vocabulary.model"
 _MBART_CODE = re.compile("[a-z]{2}_[A-Z]{2}")
 # A space, or a script that has none between its words: Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
@@ -35,22 +38,28 @@ class Vocabulary:
         self.pieces: list[str] = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
         self._controls = [i for i in range(len(self)) if self._processor.is_control(i) and i != EOS]
         self.is_mbart = self.pieces[0] == "<s>"
+        self._codes: dict[str, int] = {}  # mBART's full codes, such as de_DE
+        self._tags: dict[str, int] = {}  # by language
         if self.is_mbart:
             self._codes = {self.pieces[i]: i for i in self._controls if _MBART_CODE.fullmatch(self.pieces[i])}
-            self._tags: dict[str, int] = {}
             for code, i in self._codes.items():
-                self._tags[code if code[:2] in self._tags else code[:2]] = i
+                language = code[:2]
+                if language in self._tags:  # an earlier code has the short name
+                    language = code
+                self._tags[language] = i
         else:
-            self._codes, self._tags = {}, {self.pieces[i][1:-1]: i for i in self._controls if i > EOS}
+            self._tags = {self.pieces[i][1:-1]: i for i in self._controls if i > EOS}
         self.mask: int = self._processor.piece_to_id("<mask>") if self.is_mbart else UNK  # no text of ours needs UNK
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
+        """Reads the vocabulary that `save` wrote into `folder`."""
         with storage.reading(folder / FILE_NAME):
             return cls((folder / FILE_NAME).read_bytes())
 
     @classmethod
     def learn(cls, sentences: Iterator[str], languages: Sequence[str], settings: DataSettings) -> "Vocabulary":
+        """Trains sentencepiece on the sentences, and reserves a tag for each language."""
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -76,6 +85,7 @@ class Vocabulary:
         return cls(model.getvalue())
 
     def save(self, folder: Path) -> None:
+        """Writes the sentencepiece model into `folder`."""
         with storage.replacing(folder / FILE_NAME) as partial:
             partial.write_bytes(self.serialized)
 
@@ -84,9 +94,11 @@ class Vocabulary:
 
     @property
     def languages(self) -> list[str]:
+        """The languages that have a tag."""
         return list(self._tags)
 
     def tag(self, language: str) -> int:
+        """The id of a language's tag."""
         if language in self._codes:
             return self._codes[language]
         if language not in self._tags:
@@ -100,15 +112,19 @@ class Vocabulary:
 
     @functools.cached_property
     def starts_word(self) -> NDArray[np.bool_]:
+        """Whether each piece begins a word. In a script without spaces, every piece does."""
         return np.array([_WORD_START.match(piece) is not None for piece in self.pieces])
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        """The ids of each sentence's pieces, without a tag or `</s>`."""
         return self._processor.encode([tidy(sentence) for sentence in sentences]) if sentences else []
 
     def count(self, sentence: str) -> int:
+        """The number of pieces in a sentence."""
         return len(self._processor.encode(tidy(sentence)))
 
     def decode(self, ids: list[int]) -> str:
+        """The text of these pieces, as one line."""
         return tidy(self._processor.decode(ids)) if ids else ""
 
 
