@@ -15,6 +15,7 @@ from typing_extensions import Unpack
 
 from mnmt.errors import MnmtError
 from mnmt.mining import _margins
+from mnmt.mining._job import X, Y
 from mnmt.mining._options import Options, SearchOptions, check_choice
 from mnmt.mining._search import search
 from mnmt.vectors.rows import Matrix, Rows
@@ -74,8 +75,9 @@ def mine(
     check_choice("retrieval", retrieval, _margins.RETRIEVALS)
     check_threshold(threshold)
     found = search(Rows.of(x, "x"), Rows.of(y, "y"), k, Options(**options))
-    src, tgt, score = _margins.retrieve(found.job, margin, retrieval)
-    return above(Pairs(found.usable[0][src], found.usable[1][tgt], score), threshold)
+    retrieved = _margins.retrieve(found.job, margin, retrieval)
+    pairs = Pairs(src=found.usable[X][retrieved.src], tgt=found.usable[Y][retrieved.tgt], score=retrieved.score)
+    return above(pairs, threshold)
 
 
 @_on_the_host()
@@ -94,15 +96,20 @@ def score_pairs(
     Neighbours are sought in all of the other side. A pair with a row that is zero or not finite scores NaN.
     """
     check_choice("margin", margin, MARGINS)
-    x, y = Rows.of(x, "x"), Rows.of(y, "y")
-    given = _check_indices("src", src, len(x)), _check_indices("tgt", tgt, len(y))
-    if len(given[0]) != len(given[1]):
-        raise MnmtError(f"cannot pair {len(given[0])} rows of x with {len(given[1])} rows of y")
+    x = Rows.of(x, "x")
+    y = Rows.of(y, "y")
+    sources = _check_indices("src", src, len(x))
+    targets = _check_indices("tgt", tgt, len(y))
+    if len(sources) != len(targets):
+        raise MnmtError(f"cannot pair {len(sources)} rows of x with {len(targets)} rows of y")
     found = search(x, y, k, Options(**options))
-    real = torch.isin(given[0], found.usable[0]) & torch.isin(given[1], found.usable[1])
-    places = (torch.searchsorted(usable, each[real]) for usable, each in zip(found.usable, given, strict=True))
+
+    # The search counts usable rows only, so each pair's rows are looked up among those.
+    real = torch.isin(sources, found.usable[X]) & torch.isin(targets, found.usable[Y])
+    source_places = torch.searchsorted(found.usable[X], sources[real])
+    target_places = torch.searchsorted(found.usable[Y], targets[real])
     scores = torch.full((len(real),), torch.nan, dtype=torch.float32)
-    scores[real] = _margins.score(found.job, margin, *places)
+    scores[real] = _margins.score(found.job, margin, source_places, target_places)
     return scores
 
 
@@ -111,29 +118,36 @@ def two_way_top_k(
     x: Matrix | Rows, y: Matrix | Rows, k: int = 4, **options: Unpack[SearchOptions]
 ) -> tuple[Neighbours, Neighbours]:
     """x's nearest in y, and y's nearest in x, by cosine. In each, k is at most the other side's usable rows."""
-    x, y = Rows.of(x, "x"), Rows.of(y, "y")
+    x = Rows.of(x, "x")
+    y = Rows.of(y, "y")
     found = search(x, y, k, Options(**options))
+    forward = _neighbours(found.job.best[X], rows=len(x), usable=found.usable[X], other_usable=found.usable[Y])
+    backward = _neighbours(found.job.best[Y], rows=len(y), usable=found.usable[Y], other_usable=found.usable[X])
+    return forward, backward
 
-    def neighbours(which: int, rows: int) -> Neighbours:
-        own, other = found.usable[which], found.usable[1 - which]
-        keys = found.job.best[which][:, : len(other)]
-        shape = rows, keys.shape[1]
-        result = Neighbours(torch.full(shape, -1), torch.full(shape, -torch.inf, dtype=torch.float32))
-        result.index[own], result.cosine[own] = (
-            torch.cat([other, torch.tensor([-1])])[indices_of(keys)],
-            scores_of(keys),
-        )
-        return result
 
-    return neighbours(0, len(x)), neighbours(1, len(y))
+def _neighbours(best: Tensor, *, rows: int, usable: Tensor, other_usable: Tensor) -> Neighbours:
+    """Spreads the keys of one side's usable rows over all its `rows`, with the caller's indices."""
+    keys = best[:, : len(other_usable)]
+    shape = (rows, keys.shape[1])
+    index = torch.full(shape, -1)
+    cosine = torch.full(shape, -torch.inf, dtype=torch.float32)
+    callers_index = torch.cat([other_usable, torch.tensor([-1])])  # a missing neighbour's −1 picks this last entry
+    index[usable] = callers_index[indices_of(keys)]
+    cosine[usable] = scores_of(keys)
+    return Neighbours(index, cosine)
 
 
 def above(pairs: Pairs, threshold: float | None) -> Pairs:
-    count = len(pairs) if threshold is None else int((pairs.score.double() > float(threshold)).sum())
+    """The pairs that score more than `threshold`. As pairs are sorted, they are the first ones."""
+    count = len(pairs)
+    if threshold is not None:
+        count = int((pairs.score.double() > float(threshold)).count_nonzero())
     return Pairs(pairs.src[:count], pairs.tgt[:count], pairs.score[:count])
 
 
 def check_threshold(threshold: object) -> None:
+    """Raises unless `threshold` is None or one real number, which may be in a tensor and may not be NaN."""
     if isinstance(threshold, Tensor) and threshold.numel() == 1:
         threshold = threshold.item()
     if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
@@ -141,12 +155,15 @@ def check_threshold(threshold: object) -> None:
 
 
 def _check_indices(name: str, given: Indices | None, rows: int) -> Tensor:
+    """The `given` row numbers as int64 on the CPU. None stands for all the rows."""
     if given is None:
         return torch.arange(rows)
     indices = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
-    if indices.ndim != 1 or (len(indices) and (indices.is_floating_point() or indices.dtype == torch.bool)):
+    wrong_type = indices.is_floating_point() or indices.dtype == torch.bool
+    if indices.ndim != 1 or (len(indices) > 0 and wrong_type):  # an empty list arrives as floats
         raise MnmtError(f"{name} must be a list of row numbers, got {list(indices.shape)} {indices.dtype}")
     indices = indices.long()
-    if len(wrong := indices[(indices < 0) | (indices >= rows)]):
+    wrong = indices[(indices < 0) | (indices >= rows)]
+    if len(wrong) > 0:
         raise MnmtError(f"{name} holds {int(wrong[0])}, and that side has {rows} rows")
     return indices

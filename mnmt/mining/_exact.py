@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from mnmt.mining._job import Job, block, count_blocks
+from mnmt.mining._job import Job, X, Y, block, ceil_div, count_blocks
 from mnmt.vectors.rows import empty_rows
 from mnmt_kernels.mining import backends
 from mnmt_kernels.mining.keys import Side
@@ -13,39 +13,53 @@ _MOST_ROWS = 1 << 18  # however large the budget, so that a stopped job loses mi
 
 
 class Exact:
+    """The `Method` that compares every pair. It holds one block of each side on the device."""
+
     def __init__(self, job: Job) -> None:
-        self._job, self._kernels = job, backends.choose(job.device)
-        self._rooms: dict[int, Tensor] = {}
-        self._loaded: dict[int, slice] = {}
-        self._larger = int(len(job.rows[1]) >= len(job.rows[0]))
+        self._job = job
+        self._kernels = backends.choose(job.device)
+        self._rooms: dict[int, Tensor] = {}  # for each side, a buffer that fits its largest block
+        self._loaded: dict[int, slice] = {}  # for each side, the rows that are in that buffer
+        self._y_is_larger = len(job.rows[Y]) >= len(job.rows[X])
 
     def plan(self, processes: int) -> tuple[int, int]:
+        """A block of the smaller side takes up to half of the rows that fit, and one of the larger side the rest."""
         job = self._job
-        fit = job.rows_that_fit(self._kernels.bytes_per_row(job.dim, job.k), 16)
-        few, many = sorted(map(len, job.rows))
-        across = count_blocks(few, min(fit // 2, _MOST_ROWS))
-        along = count_blocks(many, min(fit + few // -across, _MOST_ROWS), processes)
-        return (across, along) if self._larger else (along, across)
+        fit = job.rows_that_fit(self._kernels.bytes_per_row(job.dim, job.k), fewest=16)
+        smaller_rows, larger_rows = sorted(len(rows) for rows in job.rows)
+        smaller_blocks = count_blocks(smaller_rows, min(fit // 2, _MOST_ROWS))
+        rest = fit - ceil_div(smaller_rows, smaller_blocks)
+        larger_blocks = count_blocks(larger_rows, min(rest, _MOST_ROWS), multiple=processes)
+        if self._y_is_larger:
+            return smaller_blocks, larger_blocks
+        return larger_blocks, smaller_blocks
 
     def tasks(self, blocks: tuple[int, int]) -> int:
-        return blocks[0] * blocks[1]
+        """One task for each pair of blocks."""
+        return blocks[X] * blocks[Y]
 
     def run(self, blocks: tuple[int, int], task: int) -> Iterator[float]:
+        """Searches one pair of blocks, and yields the share that is done."""
         # The larger side changes fastest. So each process keeps to its own blocks of it, whose floors stay high.
-        across, along = divmod(task, blocks[self._larger])
-        indices = (across, along) if self._larger else (along, across)
-        x, y = (self._load(which, blocks[which], indices[which]) for which in (0, 1))
+        if self._y_is_larger:
+            x_index, y_index = divmod(task, blocks[Y])
+        else:
+            y_index, x_index = divmod(task, blocks[X])
+        x = self._load(X, blocks[X], x_index)
+        y = self._load(Y, blocks[Y], y_index)
         yield from self._kernels.search(x, y, self._job.scratch)
         for best, side in zip(self._job.best, (x, y), strict=True):
             best[side.first : side.first + len(side)] = side.best
 
     def _load(self, which: int, blocks: int, index: int) -> Side:
-        job, rows = self._job, self._job.rows[which]
+        """A block of side `which` on the device. Its rows are read only if the last task had another block."""
+        job = self._job
+        rows = job.rows[which]
         span = block(len(rows), blocks, index)
         if which not in self._rooms:
-            self._rooms[which] = empty_rows(-(-len(rows) // blocks), job.dim, job.device)
+            self._rooms[which] = empty_rows(ceil_div(len(rows), blocks), job.dim, job.device)
         unit = self._rooms[which][: span.stop - span.start]
         if self._loaded.get(which) != span:
-            rows.part(span.start, len(unit)).unit(job.device, job.scratch, unit)
+            rows.part(span.start, len(unit)).unit(job.device, job.scratch, room=unit)
             self._loaded[which] = span
-        return Side(unit, job.best[which][span].to(job.device), span.start)
+        return Side(rows=unit, best=job.best[which][span].to(job.device), first=span.start)

@@ -52,6 +52,8 @@ class SearchOptions(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    """`SearchOptions` with the defaults filled in, and checked."""
+
     device: str | torch.device = "auto"
     memory_budget: int = DEFAULT_BUDGET
     progress: bool = True
@@ -69,5 +71,6 @@ class Options:
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    """Raises unless the argument `name` is one of `choices`."""
     if value not in choices:
         raise MnmtError(f"{name} must be one of {', '.join(choices)}; got {value!r}")

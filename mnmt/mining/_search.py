@@ -14,7 +14,7 @@ from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
 from mnmt.mining._approximate import FEWEST_ROWS, Indexed
 from mnmt.mining._exact import Exact
-from mnmt.mining._job import Job, Method
+from mnmt.mining._job import Job, Method, X, Y
 from mnmt.mining._options import Options
 from mnmt.mining._state import State, StateFiles, in_pieces
 from mnmt.terminal import console, progress_bar
@@ -28,11 +28,14 @@ _CPU = torch.device("cpu")
 
 @dataclasses.dataclass(frozen=True)
 class Found:
+    """A finished search."""
+
     job: Job  # its keys count usable rows only
     usable: tuple[Tensor, Tensor]  # those rows' indices in x and y, ascending
 
 
 def search(x: Rows, y: Rows, k: int, options: Options) -> Found:
+    """Finds each usable row's k nearest on the other side. Every process gets the whole result."""
     check_count("k", k, MAX_K)
     if x.dim != y.dim:
         raise MnmtError(f"the two sides have {x.dim} and {y.dim} dimensions; they must come from one encoder")
@@ -40,31 +43,45 @@ def search(x: Rows, y: Rows, k: int, options: Options) -> Found:
     with join(device) if options.distributed else contextlib.nullcontext(World(choose_device(device))) as world:
         with world.together():
             digest = hashlib.sha256(_describe(x, y, k, options).encode())
-            whole = digest if options.resume is not None or world.size > 1 else None
-            usable = _survey(x, options, whole), _survey(y, options, whole)
-        fingerprints = world.gather(torch.tensor(list(digest.digest())))
-        if not all(each.equal(fingerprints[0]) for each in fingerprints):
-            raise MnmtError("the processes were given different embeddings or options; each needs all of both sides")
-        if world.leads and (len(usable[0]), len(usable[1])) != (len(x), len(y)):
-            warnings.warn(
-                f"left out {len(x) - len(usable[0])} source and {len(y) - len(usable[1])} target rows that are zero "
-                "or not finite",
-                stacklevel=4,
-            )
-        x, y = (
-            rows if len(kept) == len(rows) else rows.select(kept) for rows, kept in zip((x, y), usable, strict=True)
-        )
-        best = torch.full((len(x), k), NO_KEY), torch.full((len(y), k), NO_KEY)
-        job = Job((x, y), best, world.device, options.memory_budget)
+            # Hashing the rows takes time, and is needed only to name a stored search or to compare processes.
+            hashes_rows = options.resume is not None or world.size > 1
+            rows_digest = digest if hashes_rows else None
+            x_usable = _survey(x, options, rows_digest)
+            y_usable = _survey(y, options, rows_digest)
+        _check_same_input(world, digest.digest())
+
+        x_left_out = len(x) - len(x_usable)
+        y_left_out = len(y) - len(y_usable)
+        if world.leads and (x_left_out or y_left_out):
+            message = f"left out {x_left_out} source and {y_left_out} target rows that are zero or not finite"
+            warnings.warn(message, stacklevel=4)
+        if x_left_out:
+            x = x.select(x_usable)
+        if y_left_out:
+            y = y.select(y_usable)
+
+        x_best = torch.full((len(x), k), NO_KEY)
+        y_best = torch.full((len(y), k), NO_KEY)
+        job = Job(rows=(x, y), best=(x_best, y_best), device=world.device, budget=options.memory_budget)
         if len(x) and len(y):
             with torch.autocast(world.device.type, enabled=False):
                 _run(job, options, world, digest.hexdigest())
-    return Found(job, usable)
+    return Found(job, usable=(x_usable, y_usable))
 
 
 def _device(x: Rows, y: Rows, options: Options) -> str:
-    on_gpu = [rows.matrix.device for rows in (x, y) if isinstance(rows.matrix, Tensor) and rows.matrix.is_cuda]
-    return str(on_gpu[0] if options.device == "auto" and on_gpu else options.device)
+    """The device that was asked for. Under "auto", a side that is already on a GPU decides."""
+    if options.device == "auto":
+        for rows in (x, y):
+            if isinstance(rows.matrix, Tensor) and rows.matrix.is_cuda:
+                return str(rows.matrix.device)
+    return str(options.device)
+
+
+def _check_same_input(world: World, fingerprint: bytes) -> None:
+    fingerprints = world.gather(torch.tensor(list(fingerprint)))
+    if not all(each.equal(fingerprints[0]) for each in fingerprints):
+        raise MnmtError("the processes were given different embeddings or options; each needs all of both sides")
 
 
 def _describe(x: Rows, y: Rows, k: int, options: Options) -> str:
@@ -75,9 +92,10 @@ def _describe(x: Rows, y: Rows, k: int, options: Options) -> str:
 
 
 def _survey(rows: Rows, options: Options, digest: "hashlib._Hash | None") -> Tensor:
-    """The indices of the rows that have a direction."""
+    """The indices of the rows that have a direction. All the rows are fed to `digest`, if there is one."""
     device = rows.matrix.device if isinstance(rows.matrix, Tensor) else _CPU
-    flags, done = torch.empty(len(rows), dtype=torch.bool, device=device), 0
+    flags = torch.empty(len(rows), dtype=torch.bool, device=device)
+    done = 0
     for piece in rows.pieces(device, options.memory_budget // 4):
         peak = torch.maximum(piece.amax(1), -piece.amin(1))
         flags[done : done + len(piece)] = (peak > 0) & (peak < torch.inf)
@@ -88,42 +106,78 @@ def _survey(rows: Rows, options: Options, digest: "hashlib._Hash | None") -> Ten
 
 
 def _run(job: Job, options: Options, world: World, fingerprint: str) -> None:
+    """Fills `job.best`, going on from a stored search if there is one."""
     files = None if options.resume is None else StateFiles(Path(options.resume), fingerprint, world.rank)
     with contextlib.ExitStack() as stack:
         with world.together():
-            indexed = options.approximate if min(map(len, job.rows)) >= FEWEST_ROWS else None
-            method: Method = Indexed(job, indexed) if indexed else Exact(job)
-            blocks, stored = method.plan(world.size), None
+            method = _choose_method(job, options)
+            blocks = method.plan(world.size)
+            stored = None
             if files and world.leads:
                 stack.enter_context(storage.exclusively(files.folder))
                 stored = files.load(job.best)
-        # The first process's word holds. A stored cut is kept unless its blocks are too large for this budget.
-        if stored and not stored.done.all() and _block_rows(job, stored.blocks) > _block_rows(job, method.plan(1)):
+        if stored and _outgrows_budget(job, method, stored):
             console.print("The stored search has blocks too large for this memory budget, so it starts again.")
             stored = None
-        x_blocks, y_blocks = world.gather(torch.tensor(stored.blocks if stored else blocks))[0].tolist()
-        done = stored.done if stored else torch.zeros(method.tasks((x_blocks, y_blocks)), dtype=torch.bool)
-        state = State((x_blocks, y_blocks), world.gather(done)[0], job.best)
+        state = _agree_on_state(job, method, world, planned=blocks, stored=stored)
         with world.together():
-            _work(method, state, files, world, options.progress)
-        for piece in (piece for keys in job.best for piece in in_pieces(keys) if world.size > 1):
-            offer(piece, torch.cat(world.gather(piece), 1))
+            _work(method, state, files, world, progress=options.progress)
+        if world.size > 1:
+            _merge_processes(job, world)
+
+
+def _choose_method(job: Job, options: Options) -> Method:
+    if options.approximate and all(len(rows) >= FEWEST_ROWS for rows in job.rows):
+        return Indexed(job, options.approximate)
+    return Exact(job)
+
+
+def _outgrows_budget(job: Job, method: Method, stored: State) -> bool:
+    """Whether a stored search has tasks left, with blocks larger than this budget allows."""
+    if stored.done.all():
+        return False
+    return _block_rows(job, stored.blocks) > _block_rows(job, method.plan(1))
 
 
 def _block_rows(job: Job, blocks: tuple[int, int]) -> float:
-    return sum(len(rows) / count for rows, count in zip(job.rows, blocks, strict=True))
+    """The mean number of rows in a block of x and a block of y together."""
+    return len(job.rows[X]) / blocks[X] + len(job.rows[Y]) / blocks[Y]
 
 
-def _work(method: Method, state: State, files: StateFiles | None, world: World, progress: bool) -> None:
+def _agree_on_state(job: Job, method: Method, world: World, *, planned: tuple[int, int], stored: State | None) -> State:
+    """Every process takes the first process's cut and finished tasks: its stored ones, or else a new plan."""
+    own_blocks = stored.blocks if stored else planned
+    x_blocks, y_blocks = world.gather(torch.tensor(own_blocks))[0].tolist()
+    blocks = (x_blocks, y_blocks)
+    own_done = stored.done if stored else torch.zeros(method.tasks(blocks), dtype=torch.bool)
+    return State(blocks=blocks, done=world.gather(own_done)[0], best=job.best)
+
+
+def _work(method: Method, state: State, files: StateFiles | None, world: World, *, progress: bool) -> None:
+    """Runs this process's share of the tasks that are left."""
     left = (~state.done).nonzero()[:, 0].tolist()
-    ours, before = left[world.rank :: world.size], 1 - len(left) / len(state.done)
-    if before and progress and world.leads:
-        console.print(f"Resuming a search that is {before:.0%} done.")
-    with progress_bar(progress and world.leads) as bar:
-        line = bar.add_task("searching, %", total=100, completed=int(100 * before))
-        for count, task in enumerate(ours):
+    ours = left[world.rank :: world.size]
+    done_before = 1 - len(left) / len(state.done)
+    shows_progress = progress and world.leads
+    if shows_progress and done_before > 0:
+        console.print(f"Resuming a search that is {done_before:.0%} done.")
+    with progress_bar(shows_progress) as bar:
+        line = bar.add_task("searching, %", total=100, completed=int(100 * done_before))
+        for finished, task in enumerate(ours):
             for share in method.run(state.blocks, task):
-                bar.update(line, completed=100 * (before + (1 - before) * (count + share) / len(ours)))
+                done_since = (1 - done_before) * (finished + share) / len(ours)
+                bar.update(line, completed=100 * (done_before + done_since))
             state.done[task] = True
-            if files:
-                (files.save if task == ours[-1] else files.save_if_due)(state)
+            if files is None:
+                continue
+            if task == ours[-1]:
+                files.save(state)
+            else:
+                files.save_if_due(state)
+
+
+def _merge_processes(job: Job, world: World) -> None:
+    """Leaves every process with the best keys that any of them found."""
+    for keys in job.best:
+        for piece in in_pieces(keys):
+            offer(piece, torch.cat(world.gather(piece), dim=1))

@@ -34,7 +34,7 @@ def open_embeddings(path: str | os.PathLike[str], *, dim: int | None = None, fp1
             matrix = np.load(path, mmap_mode="r", allow_pickle=False)
         except (ValueError, EOFError) as error:
             raise MnmtError(f"{path} is damaged, or holds no floats: {error}") from None
-        Rows.of(matrix, str(path))
+        Rows.of(matrix, str(path))  # checks the shape and type
         return matrix
     if dim is None:
         raise MnmtError(f"{path} is not in NumPy's format, so it is raw floats and needs dim")
@@ -43,10 +43,13 @@ def open_embeddings(path: str | os.PathLike[str], *, dim: int | None = None, fp1
     rows, rest = divmod(path.stat().st_size, dim * dtype.itemsize)
     if rest:
         raise PartialRowError(f"{path} has {rows:,} rows of {dim} {dtype.name} and {rest:,} bytes over")
-    return np.memmap(path, dtype, "r", shape=(rows, dim)) if rows else np.empty((0, dim), dtype)
+    if rows == 0:  # an empty file cannot be mapped
+        return np.empty((0, dim), dtype)
+    return np.memmap(path, dtype, mode="r", shape=(rows, dim))
 
 
 def is_npy(path: Path) -> bool:
+    """Whether the file begins as NumPy's format does, whatever its name."""
     if path.exists() and not path.is_file():
         raise MnmtError(f"{path} is not a regular file, so it cannot be memory-mapped")
     with storage.reading(path), path.open("rb") as file:

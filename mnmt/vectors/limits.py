@@ -10,5 +10,6 @@ MAX_ROWS = 2**31 - 1
 
 
 def check_count(name: str, value: object, most: int) -> None:
+    """Raises unless the argument `name` is a whole number from 1 to `most`. A bool is not one."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
         raise MnmtError(f"{name} must be a whole number from 1 to {most:,}, got {value!r}")

@@ -36,11 +36,13 @@ class Backend(Protocol):
 
 
 def padded_dim(dim: int) -> int:
+    """`dim`, rounded up to the alignment that the kernels need of a row."""
     return -(-dim // _native.ROW_ALIGNMENT) * _native.ROW_ALIGNMENT
 
 
 @functools.cache
 def choose(device: torch.device) -> Backend:
+    """The fastest kernels that run on `device`. Warns if a CUDA device has to fall back on plain torch."""
     if device.type == "cpu":
         return cpu
     if device.type != "cuda" or torch.version.hip:
@@ -54,7 +56,8 @@ def choose(device: torch.device) -> Backend:
 def cuda_obstacle(device: torch.device) -> str | None:
     """The extension imports anywhere. Only a launch shows that its toolkit suits this driver and card."""
     try:
-        kernels, row = importlib.import_module(_CUDA), torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
+        kernels = importlib.import_module(_CUDA)
+        row = torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
         kernels.cosines(row, row, row[:, :1].int())
     except torch.OutOfMemoryError:
         raise

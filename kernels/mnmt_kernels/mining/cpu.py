@@ -17,31 +17,47 @@ _MOST_RESCORED = 0.015
 
 def bytes_per_row(dim: int, k: int) -> int:
     """The unit row; its float32 panel, or its int8 panel and shortlist; and its bound, floor and probe."""
-    return 4 * dim + max(4 * dim, dim + dim // 16 + 8 * _native.shortlist_capacity(k)) + 32
+    float_panel = 4 * dim
+    byte_panel = dim + dim // 16
+    shortlist = 8 * _native.shortlist_capacity(k)
+    return 4 * dim + max(float_panel, byte_panel + shortlist) + 32
 
 
 def normalize(rows: Tensor, unit: Tensor) -> None:
+    """Fills `unit` [n, padded_dim] with `rows` scaled to length 1, and zeros after them."""
     _native.normalize(*machine(), rows.data_ptr(), len(rows), rows.shape[1], unit.data_ptr())
 
 
 def search(x: Side, y: Side, scratch: int) -> Iterator[float]:
+    """Offers every pair to both its rows, and yields the share that is done."""
     isa, threads = machine()
     rounded = _native.has_byte_tiles(isa) and probe.rounding_pays(x, y, _bounds, _MOST_RESCORED)
-    centres = probe.centre(x), probe.centre(y)
-    x_centre, y_centre = (centre.data_ptr() if rounded else 0 for centre in centres)
-    job = _native.Search(isa, threads, x.addresses, y.addresses, x.rows.shape[1], x.best.shape[1], x_centre, y_centre)
-    done, step = 0, 8 * threads
+    # The kernels get only the addresses, so the centres are kept in variables. Null addresses select float32 tiles.
+    x_centre = probe.centre(x)
+    y_centre = probe.centre(y)
+    centre_addresses = (x_centre.data_ptr(), y_centre.data_ptr()) if rounded else (0, 0)
+    dim = x.rows.shape[1]
+    k = x.best.shape[1]
+    job = _native.Search(isa, threads, x.addresses, y.addresses, dim, k, *centre_addresses)
+
+    done = 0
+    step = 8 * threads
     while done < job.tasks:  # in slices of about a second, between which Python can show progress or be interrupted
-        start, end = time.perf_counter(), min(done + step, job.tasks)
+        began = time.perf_counter()
+        end = min(done + step, job.tasks)
         job.run(done, end)
-        done, step = end, step * 2 if time.perf_counter() - start < 0.5 else step
+        done = end
+        if time.perf_counter() - began < 0.5:
+            step *= 2
         if done == job.tasks:
             job.finish()
         yield done / job.tasks
 
 
 def cosines(x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
-    chosen, out = chosen.int().contiguous(), x.new_empty(chosen.shape)
+    """The cosines of each row of x with its `chosen` [n, width] rows of y."""
+    chosen = chosen.int().contiguous()
+    out = x.new_empty(chosen.shape)
     _native.cosines(
         *machine(), x.data_ptr(), y.data_ptr(), x.shape[1], chosen.data_ptr(), len(x), out.shape[1], out.data_ptr()
     )
@@ -49,7 +65,9 @@ def cosines(x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
 
 
 def proposals(margin: str, best: Tensor, means: Tensor, other_means: Tensor) -> Tensor:
-    out, (count, k) = best.new_empty(len(best)), best.shape
+    """For each row, the key of its best margin among its `best` neighbours, or NO_KEY."""
+    count, k = best.shape
+    out = best.new_empty(count)
     addresses = means.data_ptr(), other_means.data_ptr(), out.data_ptr()
     _native.proposals(torch.get_num_threads(), MARGINS.index(margin), best.data_ptr(), count, k, *addresses)
     return out
@@ -63,6 +81,8 @@ def one_to_one(src: Tensor, tgt: Tensor, sources: int, targets: int) -> Tensor:
 
 
 def _bounds(rows: Tensor, centre: Tensor) -> Tensor:
+    """Each row's `Bound` when it is rounded to int8 about `centre`, as [rows, 4]."""
     out = rows.new_empty(len(rows), 4)
-    _native.bounds(machine()[0], rows.data_ptr(), len(rows), rows.shape[1], centre.data_ptr(), out.data_ptr())
+    isa, _ = machine()
+    _native.bounds(isa, rows.data_ptr(), len(rows), rows.shape[1], centre.data_ptr(), out.data_ptr())
     return out

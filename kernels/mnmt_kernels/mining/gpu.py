@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,35 +30,35 @@ class _Panel:
     bounds: Tensor | None
 
 
+class _Rounded(NamedTuple):
+    numbers: Tensor  # float16 [rows, dim]: the centred rows, over _SCALE
+    bounds: Tensor  # float32 [rows, 4]: each row's `Bound`, with its offset still zero
+
+
 def bytes_per_row(dim: int, k: int) -> int:
-    return 8 * dim + 8 * k + 256  # the unit row and its panel, its keys, and its share of the probe
+    """The unit row and its panel, its keys, and its share of the probe."""
+    return 8 * dim + 8 * k + 256
 
 
 def search(x: Side, y: Side, scratch: int) -> Iterator[float]:
-    device, dim, k = x.rows.device, x.rows.shape[1], x.best.shape[1]
-    rounded = _has_half_products(device) and probe.rounding_pays(x, y, lambda *a: _round(*a)[1], _MOST_RESCORED)
-    size = max(8, min(math.isqrt(scratch // 4), scratch // 16 // dim) // 8 * 8)
-    rows, columns = _panels(x, y, size, rounded)
-    room = x.rows.new_empty(padded(len(rows[0].side)) * padded(len(columns[0].side)))
-    for done, a in enumerate(rows, 1):
-        for b in columns:
-            height, width = padded(len(a.side)), padded(len(b.side))
-            tile, bounds = room[: height * width].view(height, width), (0, 0)
-            with torch.cuda.device_of(tile):
-                if a.bounds is not None and b.bounds is not None:
-                    _half_product(a.numbers, b.numbers, tile)
-                    bounds = a.bounds.data_ptr(), b.bounds.data_ptr()
-                else:
-                    sides = a.numbers.data_ptr(), height, b.numbers.data_ptr(), width
-                    _cuda.float_tile(_stream(device), *sides, dim, tile.data_ptr())
-                _cuda.select_both_ways(
-                    _stream(device), tile.data_ptr(), width, *bounds, a.side.addresses, b.side.addresses, dim, k
-                )
-        yield done / len(rows)
+    """Offers every pair to both its rows, and yields the share that is done."""
+    dim = x.rows.shape[1]
+    rounded = _has_half_products(x.rows.device) and probe.rounding_pays(x, y, _bounds, _MOST_RESCORED)
+    most_rows = min(math.isqrt(scratch // 4), scratch // 16 // dim)
+    size = max(8, most_rows // 8 * 8)
+    x_panels, y_panels = _panels(x, y, size, rounded)
+    # The first panels are the largest, so every tile fits here.
+    room = x.rows.new_empty(padded(len(x_panels[0].side)) * padded(len(y_panels[0].side)))
+    for done, x_panel in enumerate(x_panels, 1):
+        for y_panel in y_panels:
+            _search_tile(x_panel, y_panel, room)
+        yield done / len(x_panels)
 
 
 def cosines(x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
-    chosen, out = chosen.int().contiguous(), x.new_empty(chosen.shape)
+    """The cosines of each row of x with its `chosen` [n, width] rows of y."""
+    chosen = chosen.int().contiguous()
+    out = x.new_empty(chosen.shape)
     with torch.cuda.device_of(x):
         sides = x.data_ptr(), y.data_ptr(), x.shape[1]
         _cuda.cosines(_stream(x.device), *sides, chosen.data_ptr(), len(x), out.shape[1], out.data_ptr())
@@ -65,45 +66,80 @@ def cosines(x: Tensor, y: Tensor, chosen: Tensor) -> Tensor:
 
 
 def proposals(margin: str, best: Tensor, means: Tensor, other_means: Tensor) -> Tensor:
-    out, (count, k) = best.new_empty(len(best)), best.shape
+    """For each row, the key of its best margin among its `best` neighbours, or NO_KEY."""
+    count, k = best.shape
+    out = best.new_empty(count)
     addresses = means.data_ptr(), other_means.data_ptr(), out.data_ptr()
     with torch.cuda.device_of(best):
         _cuda.proposals(_stream(best.device), MARGINS.index(margin), best.data_ptr(), count, k, *addresses)
     return out
 
 
+def _search_tile(x: _Panel, y: _Panel, room: Tensor) -> None:
+    """Multiplies two panels into `room`, and offers the products to the rows of both."""
+    dim = x.side.rows.shape[1]
+    k = x.side.best.shape[1]
+    height = padded(len(x.side))
+    width = padded(len(y.side))
+    tile = room[: height * width].view(height, width)
+    with torch.cuda.device_of(tile):
+        stream = _stream(tile.device)
+        if x.bounds is not None and y.bounds is not None:
+            _half_product(x.numbers, y.numbers, tile)
+            bounds = (x.bounds.data_ptr(), y.bounds.data_ptr())
+        else:
+            _cuda.float_tile(stream, x.numbers.data_ptr(), height, y.numbers.data_ptr(), width, dim, tile.data_ptr())
+            bounds = (0, 0)  # null addresses: the tile is exact
+        _cuda.select_both_ways(stream, tile.data_ptr(), width, *bounds, x.side.addresses, y.side.addresses, dim, k)
+
+
 def _panels(x: Side, y: Side, size: int, rounded: bool) -> tuple[list[_Panel], list[_Panel]]:
-    xs, ys = ([side.part(start, size) for start in range(0, len(side), size)] for side in (x, y))
+    """Both sides, cut into panels of up to `size` rows."""
+    x_parts = [x.part(start, size) for start in range(0, len(x), size)]
+    y_parts = [y.part(start, size) for start in range(0, len(y), size)]
     if not rounded:
-        return list(map(_float_panel, xs)), list(map(_float_panel, ys))
-    mu, nu = probe.centre(x), probe.centre(y)
-    return [_half_panel(a, mu, a.rows, nu) for a in xs], [_half_panel(b, nu, b.rows - nu, mu) for b in ys]
+        return [_float_panel(part) for part in x_parts], [_float_panel(part) for part in y_parts]
+    # For the centres μ and ν, a·b = (a − μ)·(b − ν) + a·ν + (b − ν)·μ. The last two terms are the rows' offsets.
+    mu = probe.centre(x)
+    nu = probe.centre(y)
+    x_panels = [_half_panel(part, centre=mu, offset_rows=part.rows, other_centre=nu) for part in x_parts]
+    y_panels = [_half_panel(part, centre=nu, offset_rows=part.rows - nu, other_centre=mu) for part in y_parts]
+    return x_panels, y_panels
 
 
 def _float_panel(side: Side) -> _Panel:
-    return _Panel(side, _pad(side.rows).unflatten(1, (-1, _CHAINS)).permute(2, 1, 0).contiguous(), None)
+    chains = _pad(side.rows).unflatten(1, (-1, _CHAINS))  # [rows, dim / chains, chains]
+    return _Panel(side, numbers=chains.permute(2, 1, 0).contiguous(), bounds=None)
 
 
-def _half_panel(side: Side, centre: Tensor, offset_rows: Tensor, other_centre: Tensor) -> _Panel:
+def _half_panel(side: Side, *, centre: Tensor, offset_rows: Tensor, other_centre: Tensor) -> _Panel:
     numbers, bounds = _round(side.rows, centre)
-    offsets = cosines(offset_rows, other_centre[None], bounds.new_zeros(len(side), 1, dtype=torch.int32))
-    bounds[:, probe.OFFSET] = offsets[:, 0] + _native.rounding_slack(len(centre))
-    return _Panel(side, _pad(numbers), bounds)
+    first_row = bounds.new_zeros(len(side), 1, dtype=torch.int32)
+    offsets = cosines(offset_rows, other_centre[None], first_row)[:, 0]
+    bounds[:, probe.OFFSET] = offsets + _native.rounding_slack(len(centre))
+    return _Panel(side, numbers=_pad(numbers), bounds=bounds)
 
 
-def _round(rows: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
-    """The stored numbers, and each row's `Bound` but for its offset."""
+def _bounds(rows: Tensor, centre: Tensor) -> Tensor:
+    return _round(rows, centre).bounds
+
+
+def _round(rows: Tensor, centre: Tensor) -> _Rounded:
+    """Rounds the rows to float16 about `centre`, and bounds what that loses."""
     centred = rows - centre
     numbers = (centred / _SCALE).half()
     error = centred.sub(numbers, alpha=_SCALE).norm(dim=1) * _native.NORM_SLACK
     norm = centred.norm(dim=1) * _native.NORM_SLACK + error
     # Tensor cores truncate as they add, so a product can lose dim·2⁻²² of |â|·|b̂|. Each side answers for half.
     error += norm * (len(centre) * 2.0**-23)
-    return numbers, torch.stack([torch.full_like(norm, _SCALE), torch.zeros_like(norm), norm, error], 1)
+    scale = torch.full_like(norm, _SCALE)
+    offset = torch.zeros_like(norm)
+    return _Rounded(numbers, bounds=torch.stack([scale, offset, norm, error], dim=1))
 
 
 def _pad(rows: Tensor) -> Tensor:
-    return F.pad(rows, (0, 0, 0, -len(rows) % 8)) if len(rows) % 8 else rows
+    missing = -len(rows) % 8
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
 def _has_half_products(device: torch.device) -> bool:

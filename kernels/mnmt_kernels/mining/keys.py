@@ -21,22 +21,28 @@ class Side:
         return len(self.rows)
 
     def part(self, start: int, count: int) -> "Side":
+        """A view of up to `count` rows from `start`, which shares this block's keys."""
         return Side(self.rows[start : start + count], self.best[start : start + count], self.first + start)
 
     @property
     def addresses(self) -> tuple[int, int, int, int]:
+        """The block as the C++ and CUDA bindings take it."""
         return self.rows.data_ptr(), self.best.data_ptr(), self.first, len(self)
 
 
 def make_keys(scores: Tensor, indices: Tensor) -> Tensor:
-    return _reorder((scores + 0.0).view(torch.int32)).long() << 32 | ~indices.long() & 0xFFFFFFFF  # −0 ties with 0
+    """Packs each float32 score into the high half of a key, and the complement of its index into the low half."""
+    bits = (scores + 0.0).view(torch.int32)  # adding 0 turns −0 into 0, so that the two tie
+    return (_reorder(bits).long() << 32) | (~indices.long() & 0xFFFFFFFF)
 
 
 def scores_of(keys: Tensor) -> Tensor:
+    """The float32 score in each key; −inf for NO_KEY."""
     return _reorder((keys >> 32).int()).view(torch.float32)
 
 
 def indices_of(keys: Tensor) -> Tensor:
+    """The row index in each key; −1 for NO_KEY."""
     return (~keys).int().long()
 
 
@@ -48,4 +54,5 @@ def offer(best: Tensor, keys: Tensor) -> None:
 
 
 def _reorder(bits: Tensor) -> Tensor:
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+    """Flips all but the sign of a negative float's bits, so that ints order as the floats do. Its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

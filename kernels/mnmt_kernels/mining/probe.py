@@ -25,12 +25,28 @@ def rounding_pays(x: Side, y: Side, bounds: Callable[[Tensor, Tensor], Tensor], 
     k = x.best.shape[1]
     if min(len(x), len(y)) < max(_FEWEST_ROWS, k):
         return False
-    places = [torch.linspace(0, len(side) - 1, _SAMPLE, dtype=torch.float64).long() for side in (x, y)]
-    a, b = (bounds(side.rows[at], centre(side)) for side, at in zip((x, y), places, strict=True))
-    shares = []
-    for own, other, at, mine, theirs in ((x, y, places[0], a, b.mean(0)), (y, x, places[1], b, a.mean(0))):
-        cosines = own.rows[at] @ other.rows.T
-        floor = torch.maximum(cosines.topk(k).values[:, -1], scores_of(own.best[at, -1]))
-        slack = mine[:, ERROR] * theirs[NORM] + mine[:, NORM] * theirs[ERROR] + 1e-5
-        shares.append((cosines >= (floor - slack)[:, None]).count_nonzero() / cosines.numel())
-    return bool(shares[0] + shares[1] <= 2 * most)
+    x_places = _sample(x)
+    y_places = _sample(y)
+    x_bounds = bounds(x.rows[x_places], centre(x))
+    y_bounds = bounds(y.rows[y_places], centre(y))
+    x_share = _rescored_share(x, y, places=x_places, bounds=x_bounds, other_bound=y_bounds.mean(0))
+    y_share = _rescored_share(y, x, places=y_places, bounds=y_bounds, other_bound=x_bounds.mean(0))
+    return bool(x_share + y_share <= 2 * most)
+
+
+def _sample(side: Side) -> Tensor:
+    """The indices of a few evenly spaced rows."""
+    return torch.linspace(0, len(side) - 1, _SAMPLE, dtype=torch.float64).long()
+
+
+def _rescored_share(own: Side, other: Side, *, places: Tensor, bounds: Tensor, other_bound: Tensor) -> Tensor:
+    """The share of the sampled rows' pairs that come within the error bound of their row's k-th best cosine.
+
+    `bounds` [sample, 4] belongs to the rows of `own` at `places`, and `other_bound` [4] to a typical row of `other`.
+    """
+    k = own.best.shape[1]
+    cosines = own.rows[places] @ other.rows.T  # [sample, other's rows]
+    floor = torch.maximum(cosines.topk(k).values[:, -1], scores_of(own.best[places, -1]))
+    slack = bounds[:, ERROR] * other_bound[NORM] + bounds[:, NORM] * other_bound[ERROR] + 1e-5
+    rescored = cosines >= (floor - slack)[:, None]
+    return rescored.count_nonzero() / cosines.numel()
