@@ -25,6 +25,7 @@ _COPY = ".copy"  # marks a `start` that is no stage's own folder
 
 
 def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> None:
+    """Trains the recipe's stages into `out`, then mines, trains and scores each round. Called again, it resumes."""
     if recipe.criss is None:
         raise MnmtError("this recipe has no [criss]; add it, or run the recipe with `mnmt train`")
     with world.join(device) as processes, contextlib.ExitStack() as locks:
@@ -32,19 +33,26 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> No
         processes.lead(lambda: loop.begin(locks))
         if loop.read(1).mined is None:
             loop.train_start()
-        for number in range(recipe.criss.rounds + 1):
-            if number and loop.read(number).mined is None:
+        processes.lead(lambda: loop.score(0))
+        for number in range(1, recipe.criss.rounds + 1):
+            if loop.read(number).mined is None:
                 loop.mine(number)
-            if number and loop.read(number).scores is None:
+            if loop.read(number).scores is None:
                 loop.train(number)
             processes.lead(functools.partial(loop.score, number))
         processes.lead(loop.finish)
 
 
 class _Loop:
+    """The steps of a run. Round 0 stands for the model that starts, and mines nothing."""
+
     def __init__(self, recipe: Recipe, criss: Criss, out: Path, processes: world.World, allow_changes: bool) -> None:
-        self.criss, self.out, self.world, self.allow_changes = criss, out, processes, allow_changes
-        self.given, self.data = recipe.data, text.cleaned(recipe.data, out)
+        self.criss = criss
+        self.out = out
+        self.world = processes
+        self.allow_changes = allow_changes
+        self.given = recipe.data  # the user's files
+        self.data = text.cleaned(recipe.data, out)  # the run's own copy of them
         self.recipe = recipe.model_copy(update={"data": self.data, "criss": None})
 
     def read(self, number: int) -> Record:
@@ -53,10 +61,14 @@ class _Loop:
             return Record.load(self.folder(number))
 
     def folder(self, number: int) -> Path:
+        """Where a round keeps its files."""
         return self.out / f"round-{number}"
 
     def model(self, number: int) -> Path:
-        return self.folder(number) / "training" / "model" if number else self.out / "start"
+        """The folder of the model that a round ends with."""
+        if number == 0:
+            return self.out / "start"
+        return self.folder(number) / "training" / "model"
 
     def begin(self, locks: contextlib.ExitStack) -> None:
         """Whatever can fail is made to fail now, and not after hours of pretraining."""
@@ -66,15 +78,10 @@ class _Loop:
         locks.enter_context(storage.exclusively(self.folder(0)))  # preparing takes the lock of `out` itself
         text.write_text(self.given, self.out, run_folder.has_begun(self.out))
         if Record.load(self.folder(1)).mined is not None:
-            known = run_folder.read_recipe(self.out).stages
-            if new := [name for name in self.recipe.stages if name not in known]:
-                raise MnmtError(f"stages.{new[0]} is new, but the rounds have begun; remove their folders to train it")
+            self._refuse_new_stages()
         run_folder.write_recipe(self.recipe, self.out)
-        if (
-            self.data.train
-            and not self.criss.encoder
-            and all(stage.denoising == 1 for stage in self.recipe.stages.values())
-        ):
+        only_denoises = all(stage.denoising == 1 for stage in self.recipe.stages.values())
+        if self.data.train and not self.criss.encoder and only_denoises:
             console.print("warning: no stage translates, so the first round will mine without having seen the seed")
         if self.criss.training.optimizer == "apex":
             check_apex(self.world.device)
@@ -85,7 +92,8 @@ class _Loop:
 
     def train_start(self) -> None:
         """Until the first round has its pairs, `start` may still change."""
-        start, stages = self.model(0), list(self.recipe.stages)
+        start = self.model(0)
+        stages = list(self.recipe.stages)
 
         def forget_copy() -> None:
             if "start" in stages and (start / _COPY).exists():
@@ -95,8 +103,10 @@ class _Loop:
             if "start" not in stages:
                 start.mkdir(exist_ok=True)
                 (start / _COPY).touch()
-                self._copy(self.out / stages[-1] if stages else cast(Path, self.recipe.initial_model), start)
-            if Record.load(self.folder(0)).weights != (weights := weights_digest(start)):
+                origin = self.out / stages[-1] if stages else cast(Path, self.recipe.initial_model)
+                self._copy(origin, start)
+            weights = weights_digest(start)
+            if Record.load(self.folder(0)).weights != weights:
                 Record(weights=weights).save(self.folder(0))
 
         self.world.lead(forget_copy)
@@ -105,6 +115,7 @@ class _Loop:
         self.world.lead(settle)
 
     def mine(self, number: int) -> None:
+        """Embeds the text, searches each language pair for candidates, and keeps the best of them."""
         folder = self.folder(number)
         self.world.lead(lambda: self._start_mining(number))
         pairs.embed(folder, self.criss, lambda: self._encoder(number), self.world)
@@ -114,16 +125,17 @@ class _Loop:
         self.world.lead(lambda: self._select(number))
 
     def train(self, number: int) -> None:
+        """Trains the round's model on the seed and the mined pairs."""
         record = self.read(number)
         record.settings["training"] = self.criss.training.model_dump(mode="json")
         self.world.lead(lambda: record.save(self.folder(number)))
-        self.world.lead(
-            lambda: console.print(f"round {number}: training on {'the seed and ' * bool(self.data.train)}its pairs")
-        )
-        self._train(self._round_recipe(number, list(record.mined or ())), self.model(number).parent)
+        material = "the seed and its pairs" if self.data.train else "its pairs"
+        self.world.lead(lambda: console.print(f"round {number}: training on {material}"))
+        recipe = self._round_recipe(number, list(record.mined or ()))
+        self._train(recipe, self.model(number).parent)
 
     def score(self, number: int) -> None:
-        """All of a report's rows are scored alike."""
+        """Scores the round's model; again if the settings changed, so that a report's rows are all scored alike."""
         record = Record.load(self.folder(number))
         scoring = Scoring(pooling=self.criss.pooling, whiten=self.criss.whiten, **self.recipe.decoding.model_dump())
         if record.scores is None or changes(record.scoring, scoring, self.folder(number) / FILE_NAME):
@@ -133,20 +145,34 @@ class _Loop:
             self._report(number)
 
     def finish(self) -> None:
+        """Copies the last round's model to `final`, and prints the report."""
         self._copy(self.model(self.criss.rounds), self.out / "final")
         print(self._report(self.criss.rounds))
         console.print(f"The model is in {self.out / 'final'}, and the report in {self.out / report.TABLE}")
 
     def _copy(self, origin: Path, to: Path) -> None:
         model = Model.load(origin)
-        dataclasses.replace(model, card=model.card.model_copy(update={"decoding": self.recipe.decoding})).save(to)
+        card = model.card.model_copy(update={"decoding": self.recipe.decoding})
+        dataclasses.replace(model, card=card).save(to)
+
+    def _refuse_new_stages(self) -> None:
+        known = run_folder.read_recipe(self.out).stages
+        for name in self.recipe.stages:
+            if name not in known:
+                raise MnmtError(f"stages.{name} is new, but the rounds have begun; remove their folders to train it")
 
     def _check_languages(self) -> None:
-        data, initial = self.data, self.recipe.initial_model
-        trained = {x for each in data.monolingual for x in each.languages}.union(*(c.all_languages for c in data.train))
-        named = trained.union(*(corpus.all_languages for corpus in (*data.valid, *data.test)))
-        if initial:
-            list(map(Vocabulary.load(initial).tag, sorted(named)))
+        trained = {language for corpus in self.data.monolingual for language in corpus.languages}
+        for corpus in self.data.train:
+            trained.update(corpus.all_languages)
+        named = set(trained)
+        for corpus in (*self.data.valid, *self.data.test):
+            named.update(corpus.all_languages)
+
+        if self.recipe.initial_model:
+            vocabulary = Vocabulary.load(self.recipe.initial_model)
+            for language in sorted(named):
+                vocabulary.tag(language)  # raises for a language that the model lacks
         elif lacking := named - trained:
             raise MnmtError(f"data.valid or data.test has {min(lacking)}, in which there is no text to train on")
 
@@ -172,17 +198,23 @@ class _Loop:
                 f"round {number} in {self.out} has other settings. Changed: {'; '.join(changed)}. Choose another "
                 "output folder, or pass --allow-changes to keep what is done and go on with the new settings."
             )
-        if unused := [x for x in changed if record.scores is not None or not x.startswith("criss.training.")]:
+        finished = record.scores is not None
+        # Once a round has mined, only its training can still take new settings.
+        unused = [change for change in changed if finished or not change.startswith("criss.training.")]
+        if unused:
             console.print(f"warning: round {number} stays as it is, despite {'; '.join(unused)}. Remove it to redo it.")
-        if record.scores is None and (run_path := self.model(number).parent).exists():
-            old, new = stored.training, self.criss.training
-            if (old.start_from, old.denoising > 0) != (new.start_from, new.denoising > 0):
+        run_path = self.model(number).parent
+        if not finished and run_path.exists():
+            old = stored.training
+            new = self.criss.training
+            if old.start_from != new.start_from or (old.denoising > 0) != (new.denoising > 0):
                 raise MnmtError(f"round {number} has begun with another start_from or denoising; remove {run_path}")
 
     def _settings(self, number: int) -> RoundSettings:
         values = self.criss.model_dump(include=set(EveryRound.model_fields))
         values["encoder"] = self.criss.encoder if number == 1 else None
-        return RoundSettings(**values, **dataclasses.asdict(pairs.Cut.of(self.criss, number)))
+        cut = pairs.Cut.of(self.criss, number)
+        return RoundSettings(**values, threshold=cut.threshold, max_pairs=cut.max_pairs)
 
     def _start_mining(self, number: int) -> None:
         folder = self.folder(number)
@@ -200,14 +232,22 @@ class _Loop:
         return load_encoder(name, self.world.device, self.criss.training.precision, self.criss.pooling, None)
 
     def _select(self, number: int) -> None:
-        folder, cut = self.folder(number), pairs.Cut.of(self.criss, number)
-        record, seed = Record.load(folder), find_bitexts(self.data.train, self.out)
-        count, longest = Vocabulary.load(self.model(0)).count, self.data.max_length
-        training = pairs.Training(seed, lambda sentence: 0 < count(sentence) <= longest, bool(self.data.valid))
+        folder = self.folder(number)
+        cut = pairs.Cut.of(self.criss, number)
+        record = Record.load(folder)
+        seed = find_bitexts(self.data.train, self.out)
+        vocabulary = Vocabulary.load(self.model(0))
+        max_length = self.data.max_length
+
+        def fits(sentence: str) -> bool:
+            return 0 < vocabulary.count(sentence) <= max_length
+
+        training = pairs.Training(seed=seed, fits=fits, has_valid=bool(self.data.valid))
         record.mined = {}
         for pair in self.criss.pairs:
             gold = pairs.gold_keys(self.criss.gold, self.given.folder, pair)
-            mined = record.mined[pair] = pairs.select(folder, pair, cut, training, gold)
+            mined = pairs.select(folder, pair, cut, training, gold)
+            record.mined[pair] = mined
             if mined.pairs < self.criss.min_pairs:
                 raise pairs.too_few(folder, pair, mined, cut, self.criss)
             console.print(f"round {number}: {mined.pairs:,} {pair} pairs, down to a score of {mined.lowest:.3f}")
@@ -215,14 +255,20 @@ class _Loop:
 
     def _round_recipe(self, number: int, mined: list[str]) -> Recipe:
         """An ordinary recipe of one stage, on the seed and the mined pairs."""
-        data, stage = self.data, self.criss.training
-        train, valid = (Corpus(pairs=mined, tsv=f"round-{number}/{x}.{{pair}}.tsv") for x in ("train", "valid"))
-        sets = {"train": [*data.train, train], "valid": data.valid or [valid]}
-        return self.recipe.model_copy(update={
-            "data": data.model_copy(update=sets | {"monolingual": data.monolingual * (stage.denoising > 0)}),
+        stage = self.criss.training
+        train = Corpus(pairs=mined, tsv=f"round-{number}/train.{{pair}}.tsv")
+        valid = Corpus(pairs=mined, tsv=f"round-{number}/valid.{{pair}}.tsv")
+        corpora = {
+            "train": [*self.data.train, train],
+            "valid": self.data.valid or [valid],
+            "monolingual": self.data.monolingual if stage.denoising > 0 else [],
+        }
+        update = {
+            "data": self.data.model_copy(update=corpora),
             "initial_model": self.out / (stage.start_from or "start"),
             "stages": {"model": stage.model_copy(update={"start_from": None})},
-        })  # fmt: skip
+        }
+        return self.recipe.model_copy(update=update)
 
     def _train(self, recipe: Recipe, out: Path) -> None:
         run.train(recipe, out, device=str(self.world.device), allow_changes=self.allow_changes)

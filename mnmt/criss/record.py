@@ -28,6 +28,8 @@ class Scoring(DecodingSettings):
 
 
 class Histogram(Settings):
+    """Of scores. There is one more edge than there are counts."""
+
     edges: list[float]
     counts: list[int]
 
@@ -68,4 +70,5 @@ class Record(pydantic.BaseModel):
         return validate(cls, storage.read_json(path, "round"), path) if path.exists() else cls()
 
     def save(self, folder: Path) -> None:
+        """Replaces the round.json in `folder`."""
         storage.write_json(folder / FILE_NAME, "round", self.model_dump())

@@ -2,18 +2,19 @@
 
 import functools
 import importlib.util
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mnmt import storage
-from mnmt.criss.record import Record, Scored
+from mnmt.criss.record import Mined, Record, Scored
 from mnmt.criss.text import sentences_file
 from mnmt.criss.whitening import whitened
-from mnmt.data.corpus import find_bitexts
+from mnmt.data.corpus import Bitext, find_bitexts
 from mnmt.data.text import read_lines
 from mnmt.decoding.translator import Translator
 from mnmt.embedding.encoders import Encoder, load_encoder
@@ -22,30 +23,47 @@ from mnmt.evaluation.scores import evaluate
 from mnmt.terminal import console
 from mnmt.training.recipe import Criss, Recipe
 
-TABLE, PLOT = "report.md", "report.png"
+TABLE = "report.md"
+PLOT = "report.png"
 _SPLITS = {"valid": "validation", "test": "test"}
+_METRICS = {"retrieval": "Retrieval accuracy in per cent", "bleu": "BLEU"}
+_COLUMNS = 3  # of the plot's panels
+_Series = dict[int, dict[str, float]]  # by round, then by direction or language pair
 
 
 def score(model: Path, recipe: Recipe, criss: Criss, device: torch.device) -> dict[str, Scored]:
     """Retrieval is by the cosine of its embeddings, pooled and whitened as for mining."""
     translator = Translator.load(model, device=device)
-    loaded, result = load_encoder(str(model), device, criss.training.precision, criss.pooling, None), {}
+    loaded = load_encoder(str(model), device, criss.training.precision, criss.pooling, None)
 
     @functools.cache
     def encoder(language: str) -> Encoder:
-        own, path = loaded.of(language), sentences_file(recipe.data.folder, language)
-        return whitened(own, list(read_lines(path))) if criss.whiten and path.exists() else own
+        own = loaded.of(language)
+        path = sentences_file(recipe.data.folder, language)
+        if criss.whiten and path.exists():
+            return whitened(own, list(read_lines(path)))
+        return own
 
+    result = {}
     for split in _SPLITS:
-        if bitexts := find_bitexts(getattr(recipe.data, split), recipe.data.folder):
-            directions, retrieval = evaluate(translator, bitexts, recipe.decoding).directions, dict[str, float]()
-            for languages in dict.fromkeys((bitext.first, bitext.second) for bitext in bitexts):
-                rows = [row for b in bitexts if (b.first, b.second) == languages for row in b if all(row)]
-                texts, embeddings = {x: [row[i] for row in rows] for i, x in enumerate(languages)}, {}
-                for language, lines in texts.items():
-                    embeddings[language] = encoder(language).embed(lines, language)
-                retrieval |= {"-".join(way): x for way, x in accuracies(texts, embeddings, device).items()}
-            result[split] = Scored(bleu={f"{s.source}-{s.target}": s.bleu for s in directions}, retrieval=retrieval)
+        bitexts = find_bitexts(getattr(recipe.data, split), recipe.data.folder)
+        if bitexts:
+            directions = evaluate(translator, bitexts, recipe.decoding).directions
+            bleu = {f"{direction.source}-{direction.target}": direction.bleu for direction in directions}
+            result[split] = Scored(bleu=bleu, retrieval=_retrieval(bitexts, encoder, device))
+    return result
+
+
+def _retrieval(bitexts: list[Bitext], encoder: Callable[[str], Encoder], device: torch.device) -> dict[str, float]:
+    """The accuracy of each direction. Bitexts of the same two languages are searched as one."""
+    result = {}
+    for first, second in dict.fromkeys((bitext.first, bitext.second) for bitext in bitexts):
+        alike = [bitext for bitext in bitexts if (bitext.first, bitext.second) == (first, second)]
+        rows = [row for bitext in alike for row in bitext if all(row)]
+        texts = {first: [x for x, _ in rows], second: [y for _, y in rows]}
+        embeddings = {language: encoder(language).embed(lines, language) for language, lines in texts.items()}
+        for direction, accuracy in accuracies(texts, embeddings, device).items():
+            result["-".join(direction)] = accuracy
     return result
 
 
@@ -62,72 +80,112 @@ def write_report(out: Path, records: Sequence[Record]) -> str:
 
 
 def _tables(records: Sequence[Record]) -> list[str]:
+    tables = []
     mining = [
-        {"Round": str(number), "Languages": pair, "Pairs": f"{m.pairs:,}", "Lowest score": f"{m.lowest:.3f}"}
-        | {
-            name.capitalize(): f"{x:.1f}"
-            for name in ("precision", "recall", "f1")
-            if (x := getattr(m, name)) is not None
-        }
+        _mining_row(number, pair, mined)
         for number, record in enumerate(records)
-        for pair, m in (record.mined or {}).items()
+        for pair, mined in (record.mined or {}).items()
     ]
-    outside = records[1].settings["encoder"] if len(records) > 1 else None
-    title = "Pairs mined, with the model of the round before" + (f" (round 1: with {outside})" if outside else "")
-    tables = [_table(title, mining)] if mining else []
+    if mining:
+        title = "Pairs mined, with the model of the round before"
+        if outside := records[1].settings["encoder"]:
+            title += f" (round 1: with {outside})"
+        tables.append(_table(title, mining))
     for split, name in _SPLITS.items():
-        for metric, title in (("retrieval", "Retrieval accuracy in per cent"), ("bleu", "BLEU")):
-            rows = [
-                {"Model": f"round {number}" if number else "start"}
-                | {way.replace("-", "→"): f"{x:.1f}" for way, x in sorted(values.items())}
-                | {"Mean": f"{statistics.fmean(values.values()):.1f}"}
-                for number, values in _series(records, split, metric).items()
-            ]
-            tables += [_table(f"{title}, on the {name} sets", rows)] if rows else []
+        for metric, title in _METRICS.items():
+            rows = [_score_row(number, values) for number, values in _series(records, split, metric).items()]
+            if rows:
+                tables.append(_table(f"{title}, on the {name} sets", rows))
     return tables
 
 
-def _series(records: Sequence[Record], split: str, metric: str) -> dict[int, dict[str, float]]:
-    return {n: getattr(r.scores[split], metric) for n, r in enumerate(records) if r.scores and split in r.scores}
+def _mining_row(number: int, pair: str, mined: Mined) -> dict[str, str]:
+    row = {"Round": str(number), "Languages": pair, "Pairs": f"{mined.pairs:,}", "Lowest score": f"{mined.lowest:.3f}"}
+    for heading, value in (("Precision", mined.precision), ("Recall", mined.recall), ("F1", mined.f1)):
+        if value is not None:
+            row[heading] = f"{value:.1f}"
+    return row
+
+
+def _score_row(number: int, values: dict[str, float]) -> dict[str, str]:
+    row = {"Model": f"round {number}" if number > 0 else "start"}
+    for direction, value in sorted(values.items()):
+        row[direction.replace("-", "→")] = f"{value:.1f}"
+    row["Mean"] = f"{statistics.fmean(values.values()):.1f}"
+    return row
+
+
+def _series(records: Sequence[Record], split: str, metric: str) -> _Series:
+    return {
+        number: getattr(record.scores[split], metric)
+        for number, record in enumerate(records)
+        if record.scores and split in record.scores
+    }
 
 
 def _table(title: str, rows: list[dict[str, str]]) -> str:
-    widths = {name: max(len(name), *(len(each.get(name, "")) for each in rows)) for row in rows for name in row}
-    head = [{name: name for name in widths}, {name: "-" * (width - 1) + ":" for name, width in widths.items()}]
-    lines = (" | ".join(row.get(name, "").rjust(width) for name, width in widths.items()) for row in head + rows)
-    return f"{title}:\n\n" + "".join(f"| {line} |\n" for line in lines)
+    """In Markdown, aligned to the right. A row is its cells by heading, and may lack some."""
+    widths: dict[str, int] = {}
+    for row in rows:
+        for name, cell in row.items():
+            widths[name] = max(widths.get(name, len(name)), len(cell))
+    headings = {name: name for name in widths}
+    rule = {name: "-" * (width - 1) + ":" for name, width in widths.items()}
+    text = f"{title}:\n\n"
+    for row in (headings, rule, *rows):
+        cells = [row.get(name, "").rjust(width) for name, width in widths.items()]
+        text += f"| {' | '.join(cells)} |\n"
+    return text
 
 
 def _draw(path: Path, records: Sequence[Record]) -> None:
+    """A panel of histograms for each language pair, then a panel for each metric."""
     from matplotlib.figure import Figure
 
     mined = {number: record.mined for number, record in enumerate(records) if record.mined}
+    pairs = list(dict.fromkeys(pair for by_pair in mined.values() for pair in by_pair))
+    curves = _curves(records, mined)
+    rows = max(1, math.ceil((len(curves) + len(pairs)) / _COLUMNS))
+    figure = Figure(figsize=(12, 3.4 * rows), layout="constrained")
+    for place, pair in enumerate(pairs, 1):
+        _draw_histograms(figure.add_subplot(rows, _COLUMNS, place), pair, mined)
+    for place, (title, series) in enumerate(curves.items(), len(pairs) + 1):
+        _draw_curves(figure.add_subplot(rows, _COLUMNS, place), title, series)
+    with storage.replacing(path) as partial:
+        figure.savefig(partial, dpi=80)
+
+
+def _curves(records: Sequence[Record], mined: dict[int, dict[str, Mined]]) -> dict[str, _Series]:
+    """The metrics that have any values, by their panels' titles."""
+    counts: _Series = {}
+    f1: _Series = {}
+    for number, by_pair in mined.items():
+        counts[number] = {pair: float(found.pairs) for pair, found in by_pair.items()}
+        f1[number] = {pair: found.f1 for pair, found in by_pair.items() if found.f1 is not None}
     split = "test" if _series(records, "test", "bleu") else "valid"
     curves = {
-        "Pairs mined": {n: {pair: float(m.pairs) for pair, m in each.items()} for n, each in mined.items()},
-        "Mining F1": {n: {pair: m.f1 for pair, m in each.items() if m.f1 is not None} for n, each in mined.items()},
+        "Pairs mined": counts,
+        "Mining F1": f1,
         f"Retrieval accuracy, % ({_SPLITS[split]})": _series(records, split, "retrieval"),
         f"BLEU ({_SPLITS[split]})": _series(records, split, "bleu"),
     }
-    curves = {title: series for title, series in curves.items() if any(series.values())}
-    pairs = list(dict.fromkeys(pair for each in mined.values() for pair in each))
-    rows = max(1, -(-(len(curves) + len(pairs)) // 3))
-    figure = Figure(figsize=(12, 3.4 * rows), layout="constrained")
-    panels: Any = (figure.add_subplot(rows, 3, place) for place in range(1, 3 * rows + 1))
-    for pair, axes in zip(pairs, panels, strict=False):
-        for number, each in mined.items():
-            if m := each.get(pair):
-                steps = axes.stairs(m.histogram.counts, m.histogram.edges, label=f"round {number}")
-                axes.axvline(m.lowest, color=steps.get_edgecolor(), linestyle=":")
-        axes.set(title=f"{pair} candidates (dotted: the last one kept)", xlabel="margin score")
-        axes.legend(frameon=False)
-    for (title, series), axes in zip(curves.items(), panels, strict=False):
-        names = sorted({name for values in series.values() for name in values})
-        for name in names:
-            points = {number: values[name] for number, values in series.items() if name in values}
-            axes.plot(list(points), list(points.values()), marker="o", label=name)
-        axes.set(title=title, xlabel="round", xticks=list(series), ylim=(0, None))
-        if len(names) <= 10:  # there are no more colours
-            axes.legend(frameon=False, ncols=2)
-    with storage.replacing(path) as partial:
-        figure.savefig(partial, dpi=80)
+    return {title: series for title, series in curves.items() if any(series.values())}
+
+
+def _draw_histograms(axes: Any, pair: str, mined: dict[int, dict[str, Mined]]) -> None:
+    for number, by_pair in mined.items():
+        if found := by_pair.get(pair):
+            steps = axes.stairs(found.histogram.counts, found.histogram.edges, label=f"round {number}")
+            axes.axvline(found.lowest, color=steps.get_edgecolor(), linestyle=":")
+    axes.set(title=f"{pair} candidates (dotted: the last one kept)", xlabel="margin score")
+    axes.legend(frameon=False)
+
+
+def _draw_curves(axes: Any, title: str, series: _Series) -> None:
+    names = sorted({name for values in series.values() for name in values})
+    for name in names:
+        points = {number: values[name] for number, values in series.items() if name in values}
+        axes.plot(list(points), list(points.values()), marker="o", label=name)
+    axes.set(title=title, xlabel="round", xticks=list(series), ylim=(0, None))
+    if len(names) <= 10:  # there are no more colours
+        axes.legend(frameon=False, ncols=2)

@@ -5,7 +5,7 @@ import hashlib
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mnmt import storage
 from mnmt.data.corpus import Bitext, Corpus, DataSettings, Monolingual, Text, find_bitexts, find_texts, require_files
@@ -15,9 +15,19 @@ from mnmt.errors import MnmtError
 from mnmt.settings import changes
 from mnmt.terminal import console
 
-FOLDER, MANIFEST = "text", "text.json"
+FOLDER = "text"
+MANIFEST = "text.json"
 _SPLITS = ("train", "valid", "test")
+# For str.translate: deletes punctuation (P), spaces (Z) and control characters (C).
 _IGNORED = dict.fromkeys(code for code in range(1 << 16) if unicodedata.category(chr(code))[0] in "PZC")
+
+
+class _Copy(NamedTuple):
+    """One of the user's bitexts, and the name of the run's copy of it."""
+
+    split: str
+    source: Bitext
+    name: str
 
 
 def fingerprint(sentence: str) -> bytes:
@@ -27,6 +37,7 @@ def fingerprint(sentence: str) -> bytes:
 
 
 def sentences_file(out: Path, language: str) -> Path:
+    """The run's monolingual text in one language, a sentence a line."""
     return out / FOLDER / f"{language}.txt"
 
 
@@ -50,16 +61,11 @@ def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
 
     Until it is `in_use` by a model, other files replace it.
     """
-    folder, copies = out / FOLDER, cleaned(settings, out)
-    bitexts = [
-        (split, source, copy.paths[0].name)
-        for split in _SPLITS
-        for source, copy in zip(
-            *(find_bitexts(getattr(each, split), each.folder) for each in (settings, copies)), strict=True
-        )
-    ]
-    paths = [path for _, bitext, _ in bitexts for path in bitext.paths]
-    paths = list(dict.fromkeys(paths + [text.path for text in find_texts(settings.monolingual, settings.folder)]))
+    folder = out / FOLDER
+    copies = _copies(settings, out)
+    paths = [path for copy in copies for path in copy.source.paths]
+    paths += [text.path for text in find_texts(settings.monolingual, settings.folder)]
+    paths = list(dict.fromkeys(paths))
     names = settings.model_dump(mode="json", include={*_SPLITS, "monolingual"})
     if folder.exists():
         stored = storage.read_json(folder / MANIFEST, "text")
@@ -74,17 +80,43 @@ def write_text(settings: DataSettings, out: Path, in_use: bool) -> None:
     require_files(paths)
     for stale in (out / "data", folder):
         storage.remove(stale)
-    held_out = {fingerprint(x) for split, bitext, _ in bitexts if split != "train" for pair in bitext for x in pair}
+    held_out = _held_out(copies)
     with storage.replacing(folder) as partial:
-        for split, bitext, name in bitexts:
-            pairs = list(_seed_pairs(bitext, held_out) if split == "train" else bitext)
-            if not any(x.strip() and y.strip() for x, y in pairs):
-                unused = ", but for any that validation or test sets have" * (split == "train")
-                raise MnmtError(f"there is no pair of sentences in {' and '.join(map(str, bitext.paths))}{unused}")
-            write_lines(partial / name, (f"{tidy(x)}\t{tidy(y)}" for x, y in pairs), "utf-8")
+        for copy in copies:
+            _write_bitext(copy, partial, held_out)
         for language, texts in _by_language(settings).items():
             write_lines(partial / f"{language}.txt", _sentences(texts, held_out), "utf-8")
         storage.write_json(partial / MANIFEST, "text", {"settings": names, "sha256": list(map(digest, paths))})
+
+
+def _copies(settings: DataSettings, out: Path) -> list[_Copy]:
+    own = cleaned(settings, out)
+    copies = []
+    for split in _SPLITS:
+        sources = find_bitexts(getattr(settings, split), settings.folder)
+        targets = find_bitexts(getattr(own, split), own.folder)
+        for source, target in zip(sources, targets, strict=True):
+            copies.append(_Copy(split, source, target.paths[0].name))
+    return copies
+
+
+def _held_out(copies: list[_Copy]) -> set[bytes]:
+    """The fingerprint of every sentence in a validation or test set."""
+    keys: set[bytes] = set()
+    for copy in copies:
+        if copy.split != "train":
+            keys.update(fingerprint(sentence) for pair in copy.source for sentence in pair)
+    return keys
+
+
+def _write_bitext(copy: _Copy, folder: Path, held_out: set[bytes]) -> None:
+    is_seed = copy.split == "train"
+    pairs = list(_seed_pairs(copy.source, held_out) if is_seed else copy.source)
+    if not any(x.strip() and y.strip() for x, y in pairs):
+        files = " and ".join(map(str, copy.source.paths))
+        unused = ", but for any that validation or test sets have" if is_seed else ""
+        raise MnmtError(f"there is no pair of sentences in {files}{unused}")
+    write_lines(folder / copy.name, (f"{tidy(x)}\t{tidy(y)}" for x, y in pairs), "utf-8")
 
 
 def _by_language(settings: DataSettings) -> dict[str, list[Text]]:
@@ -99,14 +131,17 @@ def _by_language(settings: DataSettings) -> dict[str, list[Text]]:
 
 
 def _seed_pairs(bitext: Bitext, held_out: set[bytes]) -> Iterator[tuple[str, str]]:
-    seen, dropped = set[tuple[bytes, ...]](), 0
+    seen: set[tuple[bytes, ...]] = set()
+    dropped = 0
     for pair in bitext:
-        if all(key := tuple(map(fingerprint, pair))):
-            if held_out.isdisjoint(key) and key[0] != key[1] and key not in seen:
-                seen.add(key)
-                yield pair
-            else:
-                dropped += 1
+        key = tuple(map(fingerprint, pair))
+        if not all(key):  # a side is blank
+            continue
+        if held_out.isdisjoint(key) and key[0] != key[1] and key not in seen:
+            seen.add(key)
+            yield pair
+        else:
+            dropped += 1
     if dropped:
         languages = f"{bitext.first}-{bitext.second}"
         console.print(f"seed {languages}: left out {dropped:,} repeats, copies, or pairs with validation or test text")
@@ -114,7 +149,8 @@ def _seed_pairs(bitext: Bitext, held_out: set[bytes]) -> Iterator[tuple[str, str
 
 def _sentences(texts: list[Text], held_out: set[bytes]) -> Iterator[str]:
     seen: set[bytes] = set()
-    repeated = leaked = 0
+    repeated = 0
+    leaked = 0
     for text in texts:
         for line in text:
             if key := fingerprint(line):

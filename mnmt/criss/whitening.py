@@ -7,6 +7,7 @@ full whitening, which lifts noise to the level of meaning and mines worse than n
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +19,16 @@ _FLOOR = 1e-3  # of the mean variance; a layer norm leaves one direction with no
 
 def whitened(encoder: Encoder, lines: Sequence[str]) -> Encoder:
     """The statistics come from an even sample of these lines, which are in the encoder's language."""
-    places = np.linspace(0, len(lines), min(len(lines), max(4096, 16 * encoder.dim)), endpoint=False, dtype=int)
-    sample = encoder.encode([lines[i] for i in places]).astype(np.float64)
+    count = min(len(lines), max(4096, 16 * encoder.dim))
+    places = np.linspace(0, len(lines), count, endpoint=False, dtype=int)
+    sample = encoder.encode([lines[i] for i in places]).astype(np.float64)  # [count, dim]
     mean = sample.mean(0)
-    variances, directions = np.linalg.eigh(np.cov(sample, rowvar=False))
-    matrix = directions * (variances + _FLOOR * variances.mean() + 1e-30) ** -_POWER @ directions.T
-    return dataclasses.replace(
-        encoder, function=lambda *arguments: ((encoder.function(*arguments) - mean) @ matrix).astype(np.float32)
-    )
+    variances, directions = np.linalg.eigh(np.cov(sample, rowvar=False))  # a direction is a column
+    scales = (variances + _FLOOR * variances.mean() + 1e-30) ** -_POWER
+    matrix = (directions * scales) @ directions.T  # [dim, dim]
+
+    def embed_and_whiten(*arguments: Any) -> np.ndarray:
+        centred = encoder.function(*arguments) - mean
+        return (centred @ matrix).astype(np.float32)
+
+    return dataclasses.replace(encoder, function=embed_and_whiten)

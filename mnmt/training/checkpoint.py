@@ -27,24 +27,29 @@ class Progress(pydantic.BaseModel):
     stale_validations: int = 0
 
     def has_trained(self, stage: Stage) -> bool:
-        return self.update >= stage.updates or 0 < stage.patience <= self.stale_validations
+        """Whether the stage has done all its updates, or has run out of patience."""
+        out_of_patience = 0 < stage.patience <= self.stale_validations
+        return self.update >= stage.updates or out_of_patience
 
     def has_finished(self, stage: Stage) -> bool:
+        """Whether it has trained, and has validated its last update too."""
         return self.has_trained(stage) and self.validated_update == self.update
 
 
 class Header(Settings):
+    """What a checkpoint holds beside its tensors."""
+
     stage: Stage  # the settings that it is being trained with
     progress: Progress
     scaler: dict[str, Any]
 
 
 def save(folder: Path, model: Model, optimizer: Optimizer, progress: Progress) -> None:
+    """Replaces the checkpoint in `folder` with the weights, the optimizer's state and the progress."""
     header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.loss_scale.state())
     weights = {_WEIGHT + name: weight for name, weight in model.network.state_dict().items()}
-    storage.write_tensors(
-        folder / FILE_NAME, weights | optimizer.moments(), storage.stamp("checkpoint", header.model_dump())
-    )
+    tensors = weights | optimizer.moments()
+    storage.write_tensors(folder / FILE_NAME, tensors, storage.stamp("checkpoint", header.model_dump()))
 
 
 def read_header(folder: Path) -> Header | None:
@@ -52,11 +57,12 @@ def read_header(folder: Path) -> Header | None:
     path = folder / FILE_NAME
     if not path.exists():
         return None
-    return validate(Header, storage.unstamp("checkpoint", storage.read_header(path), path), path)
+    values = storage.unstamp("checkpoint", storage.read_header(path), path)
+    return validate(Header, values, path)
 
 
 def restore(folder: Path, model: Model, optimizer: Optimizer) -> None:
-    """Of a stage that has begun."""
+    """Loads the checkpoint of a stage that has begun into `model` and `optimizer`."""
     header = read_header(folder)
     assert header is not None
     tensors = storage.read_tensors(folder / FILE_NAME)

@@ -21,6 +21,23 @@ def _update_of(line: str) -> float:
         return math.inf
 
 
+def _drop_after(path: Path, update: int) -> None:
+    whole_lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
+    kept = "".join(f"{line}\n" for line in whole_lines if _update_of(line) <= update)
+    with storage.replacing(path) as partial:
+        partial.write_text(kept, encoding="utf-8")
+
+
+def _figures(values: dict[str, float]) -> str:
+    """For the terminal, which is not shown zeros."""
+    figures = []
+    for name, value in values.items():
+        if value and name not in _NOT_PRINTED:
+            decimals = 0 if value > 999 else 3
+            figures.append(f"{name} {value:.{decimals}f}")
+    return "  ".join(figures)
+
+
 @contextlib.contextmanager
 def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
     """Drops what was logged after the checkpoint, since those updates will be done again."""
@@ -28,11 +45,7 @@ def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
 
     path = folder / FILE_NAME
     if path.exists():
-        whole_lines = path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1]
-        with storage.replacing(path) as partial:
-            partial.write_text(
-                "".join(f"{line}\n" for line in whole_lines if _update_of(line) <= resumed_at), encoding="utf-8"
-            )
+        _drop_after(path, resumed_at)
 
     with (
         path.open("a", encoding="utf-8", buffering=1) as file,
@@ -43,8 +56,6 @@ def open_journal(folder: Path, resumed_at: int) -> Iterator[Record]:
             file.write(json.dumps({"split": split, "update": update, **values}) + "\n")
             for name, value in values.items():
                 events.add_scalar(f"{split}/{name}", value, update)
-            shown = [name for name, value in values.items() if value and name not in _NOT_PRINTED]
-            figures = "  ".join(f"{name} {values[name]:.{0 if values[name] > 999 else 3}f}" for name in shown)
-            console.print(f"{folder.name} {split} {update:>6}  {figures}")
+            console.print(f"{folder.name} {split} {update:>6}  {_figures(values)}")
 
         yield record

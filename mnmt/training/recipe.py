@@ -39,6 +39,8 @@ _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) el
 
 
 class Stage(Settings):
+    """One stretch of training, with an objective, an optimizer and a schedule of its own."""
+
     start_from: str | None = None
     objective: Annotated[str, AfterValidator(objectives.check_name)] = objectives.DEFAULT
     alpha: NonNegativeFloat | None = None  # None: the loss's own default
@@ -72,7 +74,12 @@ class Stage(Settings):
 
     @property
     def task(self) -> str:
-        return "denoising" if self.denoising == 1 else self.objective + " with denoising" * (self.denoising > 0)
+        """What the stage trains, in words."""
+        if self.denoising == 1:
+            return "denoising"
+        if self.denoising > 0:
+            return f"{self.objective} with denoising"
+        return self.objective
 
 
 class EveryRound(Settings):
@@ -110,6 +117,8 @@ class Criss(EveryRound):
 
 
 class Recipe(Settings):
+    """A whole run: its data, its model, and its stages in the order that they train."""
+
     folded_keys = ("training", "version")  # parse_recipe has dealt with these
 
     seed: int = Field(1, ge=0, lt=2**63)
@@ -133,7 +142,7 @@ class Recipe(Settings):
                     f"stages.{name}.start_from = {stage.start_from!r} is not an earlier stage "
                     f"({', '.join(earlier) or 'there is none'})"
                 )
-            for key in ("monolingual",) * (stage.denoising > 0) + ("train", "valid") * (stage.denoising < 1):
+            for key in _data_needed(stage):
                 if not getattr(self.data, key):
                     raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
             earlier.append(name)
@@ -150,9 +159,20 @@ class Recipe(Settings):
         for place, name in enumerate(self.stages, 1):
             if re.fullmatch(r"final|text|round-\d+", name) or (name == "start" and place < len(self.stages)):
                 raise ValueError(f"stages.{name}: CRISS writes a folder of that name; only the last stage may be start")
-        if (origin := self.criss.training.start_from) is not None and origin not in self.stages:
+        origin = self.criss.training.start_from
+        if origin is not None and origin not in self.stages:
             raise ValueError(f"criss.training.start_from = {origin!r} is not a stage")
         return self
+
+
+def _data_needed(stage: Stage) -> list[str]:
+    """The keys of [data] that a stage reads."""
+    keys = []
+    if stage.denoising > 0:
+        keys.append("monolingual")
+    if stage.denoising < 1:
+        keys += ["train", "valid"]
+    return keys
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -160,7 +180,8 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
     Each override is `dotted.key=value`, such as `stages.final.alpha=0.5`.
     """
-    file, known = Path(path).expanduser(), built_in_recipes()
+    file = Path(path).expanduser()
+    known = built_in_recipes()
     if not file.exists() or file.is_dir():
         if os.fspath(path) not in known:
             problem = f"{path} is a folder" if file.is_dir() else f"there is no file {path}"
@@ -170,10 +191,13 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def built_in_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))}
+    """The files of the recipes that come with mnmt, by name."""
+    folder = Path(__file__).parents[1] / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
+    """The recipe in this TOML text, after the overrides. Errors name `origin` as its source."""
     try:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -186,19 +210,32 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
     shared = values.pop("training", {})
     validate(Stage, shared, f"{origin}: training")
     tables = _stage_tables(values)
-    own_keys = {name: [key for key, value in own.items() if value] for name, own in tables.items()}
+    own_keys = {name: _keys_set(own) for name, own in tables.items()}  # before [training] adds its keys
     for own in tables.values():
-        if isinstance(own.get("noise"), dict):
-            own["noise"] = shared.get("noise", {}) | own["noise"]
-        own |= shared | own
+        _inherit(own, shared)
     recipe = validate(Recipe, values, origin)
     if not recipe.stages and not (recipe.criss and recipe.initial_model):
-        raise MnmtError(f"{origin} has no stages; add [stages.NAME]" + ", or an initial_model" * bool(recipe.criss))
+        alternative = ", or an initial_model" if recipe.criss else ""
+        raise MnmtError(f"{origin} has no stages; add [stages.NAME]{alternative}")
+
     chosen = {name: own.get("objective", objectives.DEFAULT) for name, own in tables.items()}
     for name, objective in chosen.items():
         _refuse_unused(own_keys[name], [objective], f"{origin}: {name}")
-    _refuse_unused([key for key, value in shared.items() if value], list(chosen.values()), f"{origin}: training")
+    _refuse_unused(_keys_set(shared), list(chosen.values()), f"{origin}: training")
     return recipe
+
+
+def _keys_set(table: dict[str, Any]) -> list[str]:
+    """A key that is zero or false asks for nothing, so it does not count."""
+    return [key for key, value in table.items() if value]
+
+
+def _inherit(own: dict[str, Any], shared: dict[str, Any]) -> None:
+    """Gives a stage's table the keys of [training] that it lacks. The two noise tables merge key by key."""
+    if isinstance(own.get("noise"), dict):
+        own["noise"] = shared.get("noise", {}) | own["noise"]
+    for key, value in shared.items():
+        own.setdefault(key, value)
 
 
 def _refuse_unused(keys: Sequence[str], chosen: Sequence[str], table: str) -> None:
@@ -211,7 +248,8 @@ def _refuse_unused(keys: Sequence[str], chosen: Sequence[str], table: str) -> No
 
 def _stage_tables(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The tables that [training] is the default for, by their dotted names."""
-    stages, criss = values.get("stages"), values.get("criss")
+    stages = values.get("stages")
+    criss = values.get("criss")
     tables = {f"stages.{name}": own for name, own in stages.items()} if isinstance(stages, dict) else {}
     if isinstance(criss, dict):
         tables["criss.training"] = criss.setdefault("training", {})
@@ -219,29 +257,43 @@ def _stage_tables(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _apply(values: dict[str, Any], override: str) -> None:
+    """Applies one `dotted.key=value` to a recipe's TOML tables, in place."""
     key, equals, text = override.partition("=")
     if not equals:
         raise MnmtError(f"the override {override!r} is not key=value")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text  # a bare word is a string
+    value = _parse_value(text)
     *tables, last = key.strip().split(".")
     stages = values.get("stages", {})
     if not isinstance(stages, dict) or not all(isinstance(stage, dict) for stage in stages.values()):
         raise MnmtError("each stage must be a table of its own, written [stages.NAME]")
     if tables[:1] == ["stages"] and len(tables) > 1 and tables[1] not in stages:
         raise MnmtError(f"the override {override!r} names no stage of this recipe, which has {', '.join(stages)}")
-    table: Any = values
     try:
-        for name in tables:
-            table = table[int(name)] if isinstance(table, list) else table.setdefault(name, {})
-        table[int(last) if isinstance(table, list) else last] = value
+        _assign(values, tables, last, value)
     except (ValueError, IndexError, TypeError, AttributeError):
         raise MnmtError(
             f"the override {override!r} names no key; entries of a list are numbered, as in data.train.0.files"
         ) from None
     if tables[:1] == ["training"]:  # what is typed beats what the file says of single stages
         for stage in _stage_tables(values).values():
-            if isinstance(own := stage.get(tables[-1]) if tables[1:] else stage, dict):
+            own = stage.get(tables[-1]) if len(tables) > 1 else stage
+            if isinstance(own, dict):
                 own.pop(last, None)
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text  # a bare word is a string
+
+
+def _assign(values: dict[str, Any], tables: list[str], key: str, value: Any) -> None:
+    """Walks down `tables`, making those that are missing, and sets `key` there. In a list, a name is an index."""
+    table: Any = values
+    for name in tables:
+        table = table[int(name)] if isinstance(table, list) else table.setdefault(name, {})
+    if isinstance(table, list):
+        table[int(key)] = value
+    else:
+        table[key] = value

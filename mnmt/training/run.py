@@ -22,11 +22,13 @@ from mnmt.training.recipe import Recipe
 
 def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool = False) -> None:
     """Learns the vocabulary and encodes the text into `out`/data. `train` does this itself if it is not done."""
-    out, recipe = Path(out).expanduser(), _checked(recipe)
+    out = Path(out).expanduser()
+    recipe = _checked(recipe)
     run_folder.claim(recipe, out)
     with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
-        prepare_data(recipe.data, out / "data", Vocabulary.load(recipe.initial_model) if recipe.initial_model else None)
+        vocabulary = Vocabulary.load(recipe.initial_model) if recipe.initial_model else None
+        prepare_data(recipe.data, out / "data", vocabulary)
         run_folder.write_recipe(recipe, out)
 
 
@@ -43,7 +45,8 @@ def train(
     Each stage leaves its best model in `out`/NAME. `allow_changes` lets a stage that has begun go on with other
     settings. Under `torchrun`, every process calls this, and all must see the same `out`.
     """
-    out, recipe = Path(out).expanduser(), _checked(recipe)
+    out = Path(out).expanduser()
+    recipe = _checked(recipe)
     if unknown := [name for name in stages if name not in recipe.stages]:
         raise MnmtError(f"there is no stage {unknown[0]!r}; the recipe has {', '.join(recipe.stages)}")
     with world.join(device) as processes:
@@ -62,13 +65,15 @@ def _checked(recipe: Recipe) -> Recipe:
 def with_initial_shape(recipe: Recipe) -> Recipe:
     """With an initial model, [model] is that model's, but for the dropout."""
     if recipe.initial_model is not None:
-        folder, given = recipe.initial_model.expanduser().absolute(), recipe.model.model_dump(exclude_unset=True)
+        folder = recipe.initial_model.expanduser().absolute()
+        given = recipe.model.model_dump(exclude_unset=True)
         shape = read_card(folder).model
         shape = shape.model_copy(update={"dropout": given.get("dropout", shape.dropout)})
         if changes := differences(shape.model_dump(), shape.model_dump() | given, "model"):
             raise MnmtError(f"the shape is that of {folder}, so [model] cannot change it: {'; '.join(changes)}")
         recipe = recipe.model_copy(update={"model": shape, "initial_model": folder})
-    if 0 < (positions := recipe.model.learned_positions) < recipe.data.max_length + 2:
+    positions = recipe.model.learned_positions
+    if 0 < positions < recipe.data.max_length + 2:
         raise MnmtError(f"the model has {positions} positions, so data.max_length can be {positions - 2} at most")
     return recipe
 
@@ -109,18 +114,31 @@ def _first_model(recipe: Recipe, folder: Path, data: PreparedData) -> Model:
     directions = _directions(recipe, folder.name, data)
     card = Card(model=recipe.model, max_length=recipe.data.max_length, directions=directions, decoding=recipe.decoding)
     torch.manual_seed(recipe.seed)
-    model, parent = Model.new(card, data.vocabulary), recipe.stages[folder.name].start_from
+    model = Model.new(card, data.vocabulary)
+    parent = recipe.stages[folder.name].start_from
     if (folder / CARD).exists():
-        _load_like(model, folder)
+        _load_like(model, folder)  # only to check its vocabulary
     elif parent is not None and not checkpoint.read_header(folder):
         origin = folder.with_name(parent)
-        stored = checkpoint.read_header(origin)
-        if not (stored.progress.has_finished(stored.stage) if stored else (origin / CARD).exists()):
+        if not _has_finished(origin):
             raise MnmtError(f"stage {folder.name} starts from {parent}, which has not finished; train that first")
-        model.set_weights(_load_like(model, origin).network.state_dict(), origin)
+        _take_weights(model, origin)
     elif recipe.initial_model is not None and not checkpoint.read_header(folder):
-        model.set_weights(_load_like(model, recipe.initial_model).network.state_dict(), recipe.initial_model)
+        _take_weights(model, recipe.initial_model)
     return model
+
+
+def _has_finished(folder: Path) -> bool:
+    """A stage that has a model but no checkpoint counts as finished."""
+    stored = checkpoint.read_header(folder)
+    if stored is None:
+        return (folder / CARD).exists()
+    return stored.progress.has_finished(stored.stage)
+
+
+def _take_weights(model: Model, origin: Path) -> None:
+    stored = _load_like(model, origin)
+    model.set_weights(stored.network.state_dict(), origin)
 
 
 def _directions(recipe: Recipe, name: str | None, data: PreparedData) -> list[str]:
@@ -133,6 +151,7 @@ def _directions(recipe: Recipe, name: str | None, data: PreparedData) -> list[st
 
 
 def _load_like(model: Model, folder: Path) -> Model:
+    """The model in `folder`, which must have the same vocabulary as `model`."""
     stored = Model.load(folder)
     if stored.vocabulary.pieces != model.vocabulary.pieces:
         raise MnmtError(f"{folder} has another vocabulary than the prepared data; choose another output folder")

@@ -25,8 +25,11 @@ def claim(recipe: Recipe, out: Path) -> None:
 
 
 def read_recipe(out: Path) -> Recipe:
-    recipe = validate(Recipe, storage.read_json(out / FILE_NAME, "run")["recipe"], out / FILE_NAME)
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"folder": out / recipe.data.folder})})
+    """The recipe that the run was last given. A relative data folder is taken from `out`."""
+    path = out / FILE_NAME
+    recipe = validate(Recipe, storage.read_json(path, "run")["recipe"], path)
+    data = recipe.data.model_copy(update={"folder": out / recipe.data.folder})
+    return recipe.model_copy(update={"data": data})
 
 
 def write_recipe(recipe: Recipe, out: Path) -> None:
@@ -36,19 +39,28 @@ def write_recipe(recipe: Recipe, out: Path) -> None:
         console.print(f"warning: the text is not in {folder}; going on with the prepared data")
         folder = read_recipe(out).data.folder.absolute()
     values = recipe.model_dump(mode="json")
-    here, there = out.resolve(), folder.resolve()  # text that belongs to the run moves with it
-    inside = there.is_relative_to(here) or (here.is_relative_to(there) and (there / FILE_NAME).exists())
-    values["data"]["folder"] = os.path.relpath(there, here) if inside else str(folder)
+    values["data"]["folder"] = _stored_folder(folder, out)
     storage.write_json(out / FILE_NAME, "run", {"recipe": values, "initial_weights": _initial_weights(recipe)})
 
 
+def _stored_folder(folder: Path, out: Path) -> str:
+    """Relative to `out` for text that belongs to the run, or to a run around it, so that the two can move together."""
+    run = out.resolve()
+    text = folder.resolve()
+    if text.is_relative_to(run) or (run.is_relative_to(text) and (text / FILE_NAME).exists()):
+        return os.path.relpath(text, run)
+    return str(folder)
+
+
 def has_begun(out: Path) -> bool:
+    """Whether any stage has a checkpoint or a model."""
     return any(out.glob(f"*/{checkpoint.FILE_NAME}")) or any(out.glob(f"*/{CARD}"))
 
 
 def check_same_run(recipe: Recipe, out: Path, allow_changes: bool) -> None:
+    """Raises if this recipe cannot go on with what `out` has trained so far."""
     if has_begun(out):
-        free: Any = dict.fromkeys(("stages", "decoding", "initial_model"), True) | {"data": {"folder", "test"}}
+        free: Any = {"stages": True, "decoding": True, "initial_model": True, "data": {"folder", "test"}}
         changed = changes(read_recipe(out), recipe, out / FILE_NAME, free=free)
         if storage.read_json(out / FILE_NAME, "run").get("initial_weights") != _initial_weights(recipe):
             changed.append("the weights of initial_model")
