@@ -1,15 +1,16 @@
 """Batched beam search with a key-value cache."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from mnmt.data.vocabulary import EOS
-from mnmt.decoding.cache import make_cache
+from mnmt.decoding.cache import Cache, make_cache
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import Branch, DecoderLayer, Transformer
 from mnmt_kernels.best.op import best_of_rows
@@ -27,13 +28,121 @@ class Decoder:
         self.branches: list[Branch] = []
         for i, layer in enumerate(layers):
             to_past = partial(self.cache.attend_to_past, i)
-            self.branches += layer.cached_branches(to_past, partial(self.cache.attend_to_source, i))
+            to_source = partial(self.cache.attend_to_source, i)
+            self.branches += layer.cached_branches(to_past, to_source)
 
     def logits(self, tokens: Tensor) -> Tensor:
         """[B·K] → [B·K, V]. Call `cache.keep` before the next."""
         states = self.network.decode_step(tokens, self.position, self.branches)
         self.position += 1
         return self.network.logits(states)
+
+
+class _Candidates(NamedTuple):
+    """The ways to go on from K beams of each of B sentences. K' is the next step's K."""
+
+    scores: Tensor  # [B, K'], Σ log p of the best continuations other than `</s>`, best first
+    parents: Tensor  # [B, K'], the beam that each continues, from 0 to K - 1
+    tokens: Tensor  # [B, K'], the token that each adds
+    end_scores: Tensor  # [B, K], Σ log p of each present beam if `</s>` comes next
+
+
+@dataclasses.dataclass
+class _Search:
+    """K beams of each of the B sentences still being translated. K is 1 at the first step, and B only shrinks."""
+
+    beam: int
+    length_penalty: float
+    results: list[list[int]]  # the best ended hypothesis of every source, including those that are done
+    places: Tensor  # [B], each sentence's place in `results`
+    limits: Tensor  # [B], the most tokens that its translation may have
+    best: Tensor  # [B], the length-normalised score of its entry in `results`
+    ended: Tensor  # [B], how many of its hypotheses have ended
+    scores: Tensor  # [B, K], each beam's Σ log p
+    history: Tensor  # [B, K, 1 + step], the prefix's last token, then each beam's tokens
+    step: int = 0  # how many tokens each beam has
+
+    @classmethod
+    def start(
+        cls, limits: Sequence[int], *, first_token: int, beam: int, length_penalty: float, device: torch.device
+    ) -> "_Search":
+        """One empty beam for each sentence."""
+        count = len(limits)
+        return cls(
+            beam=beam,
+            length_penalty=length_penalty,
+            results=[[] for _ in range(count)],
+            places=torch.arange(count, device=device),
+            limits=torch.tensor(limits, device=device),
+            best=torch.full((count,), -math.inf, device=device),
+            ended=torch.zeros(count, dtype=torch.int64, device=device),
+            scores=torch.zeros((count, 1), device=device),
+            history=torch.full((count, 1, 1), first_token, device=device),
+        )
+
+    def last_tokens(self) -> Tensor:
+        """[B·K], the decoder's next input."""
+        return self.history[:, :, -1].flatten()
+
+    def extend(self, logits: Tensor) -> _Candidates:
+        """Chooses each sentence's best continuations, given its beams' logits, [B·K, V]."""
+        sentences, beams = self.scores.shape
+        per_beam = min(self.beam, logits.shape[1])
+        log_p, tokens, end_log_p = best_of_rows(logits, per_beam, EOS)  # [B·K, per_beam] twice, and [B·K]
+
+        end_scores = self.scores + end_log_p.view_as(self.scores)
+        if self.step == 0:
+            end_scores = end_scores - math.inf  # a translation is never empty
+
+        continued = self.scores[:, :, None] + log_p.view(sentences, beams, per_beam)
+        scores, chosen = continued.flatten(1).topk(min(self.beam, beams * per_beam))
+        return _Candidates(
+            scores=scores,
+            parents=chosen // per_beam,
+            tokens=tokens.view(sentences, -1).gather(1, chosen),
+            end_scores=end_scores,
+        )
+
+    def finish(self, candidates: _Candidates) -> Tensor:
+        """Records the hypotheses that end at this step. Returns the indices, into B, of the sentences that go on."""
+        scores = candidates.scores
+        end_scores = candidates.end_scores
+        divisor = (self.step + 1) ** self.length_penalty
+
+        # A beam ends if `</s>` is among its sentence's K' best candidates, or if it may grow no longer.
+        at_limit = self.limits == self.step  # [B]
+        cutoff = torch.cat([scores, end_scores], 1).topk(scores.shape[1]).values[:, -1:]  # [B, 1]
+        ends = ((end_scores >= cutoff) | at_limit[:, None]) & (end_scores > -math.inf)  # [B, K]
+        self.ended = self.ended + ends.sum(1)
+
+        # Each sentence keeps only the best hypothesis that has ended.
+        best_now, best_beam = (end_scores / divisor).masked_fill(~ends, -math.inf).max(1)
+        (improved,) = (best_now > self.best).nonzero(as_tuple=True)
+        hypotheses = self.history[improved, best_beam[improved], 1:].tolist()
+        for place, hypothesis in zip(self.places[improved].tolist(), hypotheses, strict=True):
+            self.results[place] = hypothesis
+        self.best = torch.maximum(self.best, best_now)
+
+        unbeaten = self.best >= scores[:, 0] / divisor
+        done = at_limit | ((self.ended >= self.beam) & unbeaten)
+        (live,) = (~done).nonzero(as_tuple=True)
+        return live
+
+    def compact(self, candidates: _Candidates, live: Tensor, cache: Cache) -> None:
+        """Makes the `live` sentences' candidates the next step's beams, and drops the rest, here and in the cache."""
+        sentences, beams = self.scores.shape
+        first_rows = beams * torch.arange(sentences, device=live.device)
+        parent_rows = (candidates.parents + first_rows[:, None])[live]  # [live, K'], into B·K
+        cache.keep(parent_rows.flatten(), live if len(live) < sentences else None)
+
+        inherited = self.history.flatten(0, 1)[parent_rows]
+        self.history = torch.cat([inherited, candidates.tokens[live][:, :, None]], 2)
+        self.scores = candidates.scores[live]
+        self.places = self.places[live]
+        self.limits = self.limits[live]
+        self.best = self.best[live]
+        self.ended = self.ended[live]
+        self.step += 1
 
 
 @torch.no_grad()  # under inference_mode, autocast would cast every weight again at every step
@@ -54,40 +163,20 @@ def beam_search(
     """
     device = network.device
     decoder = Decoder(network, Packed.of(sources, device))
-    results: list[list[int]] = [[] for _ in sources]
-    banned_ids, limit = torch.tensor(banned, dtype=torch.int64, device=device), torch.tensor(limits, device=device)
-    names = torch.arange(len(sources), device=device)  # each live sentence's place in `results`
-    best, ended = torch.full(names.shape, -math.inf, device=device), torch.zeros_like(names)
-    # [B, K] and [B, K, steps]. K is 1 at the first step.
-    scores, history = torch.zeros_like(best)[:, None], torch.full((len(sources), 1, 1), prefix[-1], device=device)
+    banned_ids = torch.tensor(banned, dtype=torch.int64, device=device)
+    search = _Search.start(limits, first_token=prefix[-1], beam=beam, length_penalty=length_penalty, device=device)
+
+    # The prefix is forced, so all but its last token only fill the cache.
     for token in prefix[:-1]:
-        decoder.logits(torch.full_like(names, token))
-        decoder.cache.keep(names, None)
+        decoder.logits(torch.full_like(search.places, token))
+        decoder.cache.keep(search.places, None)
 
-    for step in range(max(limits) + 1):
-        logits = decoder.logits(history[:, :, -1].flatten()).index_fill_(1, banned_ids, -math.inf)
-        width, fan = scores.shape[1], min(beam, logits.shape[1])
-        top, tokens, ending = best_of_rows(logits, fan, EOS)
-        end_scores = scores + ending.view_as(scores) - (math.inf if step == 0 else 0)
-        scores, chosen = (scores[:, :, None] + top.view(-1, width, fan)).flatten(1).topk(min(beam, width * fan))
-
-        at_limit = limit[:, None] == step
-        cutoff = torch.cat([scores, end_scores], 1).topk(scores.shape[1]).values[:, -1:]
-        ends = ((end_scores >= cutoff) | at_limit) & (end_scores > -math.inf)
-        divisor = (step + 1) ** length_penalty
-        score, which = (end_scores / divisor).masked_fill(~ends, -math.inf).max(1)
-        (better,) = (score > best).nonzero(as_tuple=True)
-        for name, hypothesis in zip(names[better].tolist(), history[better, which[better], 1:].tolist(), strict=True):
-            results[name] = hypothesis
-        best, ended = torch.maximum(best, score), ended + ends.sum(1)
-
-        done = at_limit[:, 0] | ((ended >= beam) & (best >= scores[:, 0] / divisor))
-        (live,) = (~done).nonzero(as_tuple=True)
-        if not len(live):
+    for _ in range(max(limits) + 1):
+        logits = decoder.logits(search.last_tokens())
+        logits.index_fill_(1, banned_ids, -math.inf)
+        candidates = search.extend(logits)
+        live = search.finish(candidates)
+        if len(live) == 0:
             break
-        parents = (chosen // fan + width * torch.arange(len(names), device=device)[:, None])[live]
-        tokens = tokens.view(len(names), -1).gather(1, chosen)[live]
-        history = torch.cat([history.flatten(0, 1)[parents], tokens[:, :, None]], 2)
-        decoder.cache.keep(parents.flatten(), live if len(live) < len(names) else None)
-        names, scores, best, ended, limit = (x[live] for x in (names, scores, best, ended, limit))
-    return results
+        search.compact(candidates, live, decoder.cache)
+    return search.results

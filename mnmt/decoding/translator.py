@@ -21,7 +21,8 @@ class Translator:
     """A trained model. Make one with `Translator.load`."""
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
-        self._model, self._dtype = model, dtype
+        self._model = model
+        self._dtype = dtype
 
     @classmethod
     def load(
@@ -35,6 +36,7 @@ class Translator:
 
     @property
     def languages(self) -> list[str]:
+        """The codes of the languages that it has tags for."""
         return self._model.vocabulary.languages
 
     @property
@@ -65,12 +67,19 @@ class Translator:
         if isinstance(lines, str):
             raise TypeError("lines must be a list of strings; for one sentence, pass [sentence]")
         settings = decoding_settings(self, beam, length_penalty)
-        return translate_lines(self, list(lines), source, to, pivot, settings, batch_tokens)
+        return translate_lines(
+            self, list(lines), source=source, to=to, pivot=pivot, settings=settings, batch_tokens=batch_tokens
+        )
 
 
 def decoding_settings(translator: Translator, beam: int | None, length_penalty: float | None) -> DecodingSettings:
-    given = {name: value for name, value in (("beam", beam), ("length_penalty", length_penalty)) if value is not None}
-    return validate(DecodingSettings, translator._model.card.decoding.model_dump() | given, "decoding")
+    """The model's own settings, with `beam` and `length_penalty` in their place where they are not None."""
+    values = translator._model.card.decoding.model_dump()
+    if beam is not None:
+        values["beam"] = beam
+    if length_penalty is not None:
+        values["length_penalty"] = length_penalty
+    return validate(DecodingSettings, values, "decoding")
 
 
 def translate_lines(
@@ -85,44 +94,77 @@ def translate_lines(
     advance: Callable[[int], None] = lambda _: None,
     name: str = "line",
 ) -> list[str]:
-    """`name` and `first_line` are for the warnings; `advance` is told how many more lines are done."""
-    vocabulary, network = translator._model.vocabulary, translator._model.network
-    tag, source_tag = vocabulary.tag(to), vocabulary.tag(source or to)
-    scheme, longest = network.settings.tags, network.max_length
+    """`Translator.translate`, for callers that report progress or translate a file in parts.
+
+    `name` and `first_line` are for the warnings; `advance` is told how many more lines are done.
+    """
+    vocabulary = translator._model.vocabulary
+    network = translator._model.network
+    target_tag = vocabulary.tag(to)
+    source_tag = vocabulary.tag(source or to)
+    scheme = network.settings.tags
     if source is None and scheme != "target":
         raise MnmtError(
             "this model has mBART's tags, so it must be told the source's language: give --from, or source="
         )
     if batch_tokens < 1:
         raise MnmtError(f"batch_tokens must be at least 1, got {batch_tokens}")
-    if pivot is not None and vocabulary.tag(pivot) not in (tag, source_tag):
-        lines = translate_lines(translator, lines, source, pivot, None, settings, batch_tokens, first_line)
+    if pivot is not None and vocabulary.tag(pivot) not in (target_tag, source_tag):
+        lines = translate_lines(
+            translator,
+            lines,
+            source=source,
+            to=pivot,
+            pivot=None,
+            settings=settings,
+            batch_tokens=batch_tokens,
+            first_line=first_line,
+        )
         source_tag = vocabulary.tag(pivot)
 
     sentences = vocabulary.encode(lines)
-    for number, sentence in enumerate(sentences, first_line):
-        if len(sentence) > longest:
-            warnings.warn(
-                f"{name} {number} has {len(sentence)} pieces; only the first {longest} are translated", stacklevel=3
-            )
-            del sentence[longest:]
-    order = sorted((i for i, sentence in enumerate(sentences) if sentence), key=lambda i: len(sentences[i]))
+    _cut_long_sentences(sentences, network.max_length, name=name, first_line=first_line)
+
+    # Sentences of like length are decoded together. Blank lines are done already.
+    order = [i for i, sentence in enumerate(sentences) if sentence]
+    order.sort(key=lambda i: len(sentences[i]))
     advance(len(lines) - len(order))
-    results, banned = [""] * len(lines), vocabulary.never_output()
-    prefix = decoder_prefix(scheme, tag)
-    for run in cut_by_tokens(np.array([len(sentences[i]) + 2 for i in order], np.int64), batch_tokens):
-        sources = [tagged_source(scheme, sentences[i], source_tag, tag) for i in order[run]]
-        limits = [min(3 * len(sentences[i]) + 10, longest) for i in order[run]]
+    lengths = np.array([len(sentences[i]) + 2 for i in order], np.int64)  # with the tag and </s>
+
+    results = [""] * len(lines)
+    banned = vocabulary.never_output()
+    prefix = decoder_prefix(scheme, target_tag)
+    for run in cut_by_tokens(lengths, batch_tokens):
+        batch = order[run]
+        sources = [tagged_source(scheme, sentences[i], source_tag, target_tag) for i in batch]
+        limits = [min(3 * len(sentences[i]) + 10, network.max_length) for i in batch]
         try:
             with autocast(network.device, translator._dtype):
-                outputs = beam_search(network, sources, limits, banned, settings.beam, settings.length_penalty, prefix)
+                outputs = beam_search(
+                    network,
+                    sources,
+                    limits=limits,
+                    banned=banned,
+                    beam=settings.beam,
+                    length_penalty=settings.length_penalty,
+                    prefix=prefix,
+                )
         except torch.OutOfMemoryError as error:
             raise MnmtError(f"out of memory with batch_tokens = {batch_tokens}; lower it. ({error})") from None
         if not all(outputs):
             raise MnmtError(
                 f"the model's scores are not finite in {translator._dtype}; if that is half precision, use fp32"
             )
-        for i, output in zip(order[run], outputs, strict=True):
+        for i, output in zip(batch, outputs, strict=True):
             results[i] = vocabulary.decode(output)
         advance(len(outputs))
     return results
+
+
+def _cut_long_sentences(sentences: list[list[int]], longest: int, *, name: str, first_line: int) -> None:
+    """Cuts them in place, with a warning that points at the caller of `Translator.translate`."""
+    for number, sentence in enumerate(sentences, first_line):
+        if len(sentence) > longest:
+            message = f"{name} {number} has {len(sentence)} pieces; only the first {longest} are translated"
+            warnings.warn(message, stacklevel=4)
+            del sentence[longest:]

@@ -1,7 +1,7 @@
 """BLEU, chrF and the share of lines in the wrong language, each from its usual library."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from py3langid import langid
 from sacrebleu.metrics import BLEU, CHRF
@@ -18,6 +18,13 @@ def base_code(language: str) -> str:
     return _TWO_LETTERS.get(code, code)
 
 
+class SignedScore(NamedTuple):
+    """A score, with sacreBLEU's record of how it was computed."""
+
+    score: float
+    signature: str
+
+
 class Scorer:
     """For one target language. With `moses`, BLEU is over Moses-tokenised text, as it is reported for PC32."""
 
@@ -28,21 +35,28 @@ class Scorer:
         self._moses: Any = None
         if moses and code not in _OWN_TOKENIZER:
             self._moses = import_extra("sacremoses", "moses").MosesTokenizer(code)
-        self._bleu = BLEU(tokenize="none" if self._moses else _OWN_TOKENIZER.get(code, "13a"), force=True)
+        tokenizer = "none" if self._moses else _OWN_TOKENIZER.get(code, "13a")
+        self._bleu = BLEU(tokenize=tokenizer, force=True)
         self._chrf = CHRF()
 
-    def bleu(self, hypotheses: list[str], references: list[str]) -> tuple[float, str]:
-        """The score and its signature."""
+    def bleu(self, hypotheses: list[str], references: list[str]) -> SignedScore:
+        """Corpus BLEU, with one reference for each hypothesis."""
         if self._moses:
-            hypotheses, references = (
-                [self._moses.tokenize(line, return_str=True, escape=False) for line in lines]
-                for lines in (hypotheses, references)
-            )
+            hypotheses = self._moses_tokenize(hypotheses)
+            references = self._moses_tokenize(references)
         score = self._bleu.corpus_score(hypotheses, [references]).score
-        return score, str(self._bleu.get_signature()) + ("|pretok:sacremoses" if self._moses else "")
+        signature = str(self._bleu.get_signature())
+        if self._moses:
+            signature += "|pretok:sacremoses"
+        return SignedScore(score, signature)
 
-    def chrf(self, hypotheses: list[str], references: list[str]) -> tuple[float, str]:
-        return self._chrf.corpus_score(hypotheses, [references]).score, str(self._chrf.get_signature())
+    def chrf(self, hypotheses: list[str], references: list[str]) -> SignedScore:
+        """Corpus chrF, with one reference for each hypothesis."""
+        score = self._chrf.corpus_score(hypotheses, [references]).score
+        return SignedScore(score, str(self._chrf.get_signature()))
+
+    def _moses_tokenize(self, lines: list[str]) -> list[str]:
+        return [self._moses.tokenize(line, return_str=True, escape=False) for line in lines]
 
 
 class LanguageJudge:
@@ -59,4 +73,6 @@ class LanguageJudge:
         code = base_code(language)
         if code not in self._known:
             return None
-        return 100 * sum(self._identifier.classify(line)[0] != code for line in lines) / len(lines)
+        detected = [self._identifier.classify(line)[0] for line in lines]
+        wrong = len(lines) - detected.count(code)
+        return 100 * wrong / len(lines)
