@@ -33,8 +33,9 @@ def attend(
     elif queries.padding is not None:
         backend = "torch"
     if backend != "torch":
-        sentences = (queries.sentences, keys.sentences)
-        return packed_attention(first, second, *sentences, heads=heads, causal=causal, backend=backend)
+        return packed_attention(
+            first, second, queries.sentences, keys.sentences, heads=heads, causal=causal, backend=backend
+        )
 
     assert queries.padding is not None
     assert keys.padding is not None
@@ -56,10 +57,14 @@ def padded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     """[B, heads, L, d] each → [B, L, width]."""
     if _widens(query):
         with torch.autocast("cpu", enabled=False):
-            return padded_attention(query.float(), key.float(), value.float(), mask, causal).to(query.dtype)
-    mask = None if mask is None else mask[:, None, None, :]
-    with sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext():
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
+            wide = padded_attention(query.float(), key.float(), value.float(), mask, causal)
+            return wide.to(query.dtype)
+    if mask is not None:
+        mask = mask[:, None, None, :]  # the same keys for every head and query
+    backends = sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext()
+    with backends:
+        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+    return attended.transpose(1, 2).flatten(2)
 
 
 def _widens(query: Tensor) -> bool:

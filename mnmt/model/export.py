@@ -9,12 +9,13 @@ from torch import nn
 from mnmt import storage
 from mnmt.errors import MnmtError, import_extra
 from mnmt.model.folder import Model
-from mnmt.model.transformer import sinusoids
+from mnmt.model.transformer import ModelSettings, sinusoids
 
 _POSITIONS = 1024  # CTranslate2 takes inputs this long by default, and fails on a position that has no row
 
 
 def export(folder: Path, out: Path, quantization: str | None = None) -> None:
+    """Converts the model in `folder`. `quantization` is one of CTranslate2's types, such as int8."""
     import_extra("ctranslate2", "export")
     storage.refuse_to_overwrite(out)
     model = Model.load(folder)
@@ -30,7 +31,10 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
 
 
 def specification(network: Any, pieces: list[str], never_output: list[int]) -> Any:
-    ctranslate2, settings = import_extra("ctranslate2", "export"), network.requires_grad_(False).settings
+    """CTranslate2's description of the network, with its weights. It freezes the network's parameters."""
+    ctranslate2 = import_extra("ctranslate2", "export")
+    network.requires_grad_(False)  # or its weights have no .numpy()
+    settings = network.settings
     spec = ctranslate2.specs.TransformerSpec.from_config(
         (settings.encoder_layers, settings.decoder_layers),
         settings.heads,
@@ -40,27 +44,18 @@ def specification(network: Any, pieces: list[str], never_output: list[int]) -> A
     )
 
     embedding = network.embedding.weight.numpy()
-    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
+    spec.encoder.embeddings[0].weight = embedding
+    spec.decoder.embeddings.weight = embedding
+    spec.decoder.projection.weight = embedding
     # The bias rules out the pieces that our own search never outputs. It stays finite in float16.
     never = torch.tensor(never_output)
     bias = network.output_bias if settings.output_bias else torch.zeros(len(embedding))
     spec.decoder.projection.bias = bias.index_fill(0, never, -1e4).numpy()
-    for stack, entry, layers, norm in (
-        (spec.encoder, network.encoder_input, network.encoder, network.encoder_norm),
-        (spec.decoder, network.decoder_input, network.decoder, network.decoder_norm),
-    ):
-        rows = torch.arange(max(len(entry.positions), _POSITIONS)).clamp(max=len(entry.positions) - 1)
-        table = entry.positions[rows] if settings.learned_positions else sinusoids(len(rows), settings.width)
-        stack.position_encodings.encodings, stack.scale_embeddings = table.numpy(), settings.scale_embedding
-        if settings.embedding_norm:
-            _copy_norm(stack.layernorm_embedding, entry.norm)
-        if settings.norm == "pre":
-            _copy_norm(stack.layer_norm, norm)
-        for to, layer in zip(stack.layer, layers, strict=True):
-            _copy_block(to.self_attention, to.self_attention.linear, layer.attention, [layer.attention.qkv])
-            _copy_block(to.ffn, [to.ffn.linear_0, to.ffn.linear_1], layer.ffn, [layer.ffn.up])
-            if stack is spec.decoder:
-                _copy_block(to.attention, to.attention.linear, layer.cross, [layer.cross.q, layer.cross.kv])
+
+    _copy_stack(spec.encoder, settings, entry=network.encoder_input, layers=network.encoder, norm=network.encoder_norm)
+    _copy_stack(spec.decoder, settings, entry=network.decoder_input, layers=network.decoder, norm=network.decoder_norm)
+    for to, layer in zip(spec.decoder.layer, network.decoder, strict=True):
+        _copy_block(to.attention, to.attention.linear, layer.cross, [layer.cross.q, layer.cross.kv])
 
     spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)
@@ -73,11 +68,34 @@ def specification(network: Any, pieces: list[str], never_output: list[int]) -> A
     return spec
 
 
+def _copy_stack(stack: Any, settings: ModelSettings, *, entry: Any, layers: Any, norm: nn.LayerNorm) -> None:
+    """Copies what the encoder and the decoder both have: positions, norms, self-attention and feed-forward blocks."""
+    length = max(len(entry.positions), _POSITIONS)
+    if settings.learned_positions:
+        rows = torch.arange(length).clamp(max=len(entry.positions) - 1)  # the last row repeats
+        table = entry.positions[rows]
+    else:
+        table = sinusoids(length, settings.width)
+    stack.position_encodings.encodings = table.numpy()
+    stack.scale_embeddings = settings.scale_embedding
+
+    if settings.embedding_norm:
+        _copy_norm(stack.layernorm_embedding, entry.norm)
+    if settings.norm == "pre":
+        _copy_norm(stack.layer_norm, norm)
+    for to, layer in zip(stack.layer, layers, strict=True):
+        _copy_block(to.self_attention, to.self_attention.linear, layer.attention, [layer.attention.qkv])
+        _copy_block(to.ffn, [to.ffn.linear_0, to.ffn.linear_1], layer.ffn, [layer.ffn.up])
+
+
 def _copy_block(to: Any, linears: list[Any], block: Any, inputs: list[nn.Linear]) -> None:
+    """Copies a block's norm into `to`, and its `inputs` and then its `out` layer into `linears`."""
     _copy_norm(to.layer_norm, block.norm)
     for spec, linear in zip(linears, [*inputs, block.out], strict=True):
-        spec.weight, spec.bias = linear.weight.numpy(), linear.bias.numpy()
+        spec.weight = linear.weight.numpy()
+        spec.bias = linear.bias.numpy()
 
 
 def _copy_norm(to: Any, norm: nn.LayerNorm) -> None:
-    to.gamma, to.beta = norm.weight.numpy(), norm.bias.numpy()
+    to.gamma = norm.weight.numpy()
+    to.beta = norm.bias.numpy()

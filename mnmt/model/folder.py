@@ -15,16 +15,21 @@ from mnmt.errors import MnmtError
 from mnmt.model.transformer import ModelSettings, Transformer
 from mnmt.settings import Settings, differences, validate
 
-CARD, WEIGHTS = "model.json", "weights.safetensors"
+CARD = "model.json"
+WEIGHTS = "weights.safetensors"
 MAX_BEAM = 64
 
 
 class DecodingSettings(Settings):
+    """Beam search keeps `beam` hypotheses, and scores each by Σ log p / length^`length_penalty`."""
+
     beam: int = Field(default=5, ge=1, le=MAX_BEAM)
     length_penalty: float = Field(default=1.0, ge=0, le=10)
 
 
 class Card(Settings):
+    """The contents of model.json."""
+
     model: ModelSettings
     max_length: PositiveInt
     directions: list[str]  # those it was trained on, such as en-de
@@ -32,6 +37,7 @@ class Card(Settings):
 
 
 def read_card(folder: Path) -> Card:
+    """Reads a model's card without its weights, or says why the folder is not a model."""
     if not (folder / CARD).is_file():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{CARD}"))
         problem = f"it has no {CARD}" if folder.exists() else "there is no such folder"
@@ -41,21 +47,26 @@ def read_card(folder: Path) -> Card:
 
 
 def weights_digest(folder: Path) -> str:
+    """A hash of the model's weights file."""
     return digest(folder / WEIGHTS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A model's folder, in memory."""
+
     card: Card
     vocabulary: Vocabulary
     network: Transformer
 
     @classmethod
     def new(cls, card: Card, vocabulary: Vocabulary) -> "Model":
+        """A model with random weights."""
         return cls(card, vocabulary, Transformer(card.model, len(vocabulary), card.max_length))
 
     @classmethod
     def load(cls, folder: Path) -> "Model":
+        """Reads a model onto the CPU, in eval mode."""
         card = read_card(folder)
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = cls.new(card, Vocabulary.load(folder))
@@ -64,8 +75,10 @@ class Model:
         return model
 
     def set_weights(self, weights: Mapping[str, Tensor], origin: Path) -> None:
-        shapes = [{name: tuple(x.shape) for name, x in each.items()} for each in (weights, self.network.state_dict())]
-        if wrong := differences(shapes[0], shapes[1]):
+        """Copies these weights into the network. `origin` names them if they do not fit."""
+        given = {name: tuple(weight.shape) for name, weight in weights.items()}
+        expected = {name: tuple(weight.shape) for name, weight in self.network.state_dict().items()}
+        if wrong := differences(given, expected):
             raise MnmtError(f"{origin} is for another vocabulary or shape: {'; '.join(wrong[:3])}")
         self.network.load_state_dict(weights)
 
@@ -76,6 +89,7 @@ class Model:
         self.save_card(folder)
 
     def save_card(self, folder: Path) -> None:
+        """Writes model.json alone."""
         storage.write_json(folder / CARD, "model", self.card.model_dump())
 
 
@@ -88,9 +102,8 @@ def average(folders: Sequence[Path], out: Path) -> None:
         model = Model.load(folder)
         changes = differences(first.card.model.model_dump(), model.card.model.model_dump())
         if changes or model.vocabulary.pieces != first.vocabulary.pieces:
-            raise MnmtError(
-                f"cannot average {folders[0]} with {folder}: {'; '.join(changes) or 'their vocabularies differ'}"
-            )
+            reason = "; ".join(changes) or "their vocabularies differ"
+            raise MnmtError(f"cannot average {folders[0]} with {folder}: {reason}")
         for name, weight in model.network.state_dict().items():
             total[name] += weight
     first.set_weights({name: weight / len(folders) for name, weight in total.items()}, out)

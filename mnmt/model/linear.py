@@ -17,24 +17,41 @@ _ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu_, "gelu": F.gelu}
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
     """`F.linear` of [rows, inputs], and then "relu" or "gelu"."""
-    if (
-        _HAS_FAST_PATH
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        and len(x) * weight.numel() >= _MIN_MULTIPLIES
-    ):
-        # oneDNN takes milliseconds to compile each shape, and a batch shrinks as its sentences end. So the rows are
-        # rounded up to one of eight sizes between powers of two.
-        spare = -len(x) % (1 << max(0, len(x).bit_length() - 4))
-        rows, form = F.pad(x, (0, 0, 0, spare)) if spare else x, "none" if activation == "gelu" else ""  # the exact one
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, activation, [], form)[: len(x)]
+    if _suits_onednn(x, weight):
+        return _onednn_linear(x, weight, bias, activation)
     if matmul.is_faster(x, weight.T) and not torch.is_autocast_enabled("cpu"):
         y = matmul.product(x, weight.T, bias, activation == "relu")
         return F.gelu(y) if activation == "gelu" else y
     return _ACTIVATIONS[activation](F.linear(x, weight, bias))
 
 
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether this is float32 inference on AVX-512, and large enough to gain."""
+    return (
+        _HAS_FAST_PATH
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.is_grad_enabled()
+        and not torch.is_autocast_enabled("cpu")
+        and len(x) * weight.numel() >= _MIN_MULTIPLIES
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    # oneDNN takes milliseconds to compile each shape, and a batch shrinks as its sentences end. So the rows are
+    # rounded up to one of eight sizes between powers of two.
+    rows = len(x)
+    multiple = 1 << max(0, rows.bit_length() - 4)
+    spare = -rows % multiple
+    if spare:
+        x = F.pad(x, (0, 0, 0, spare))
+    approximation = "none" if activation == "gelu" else ""  # the exact GELU
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], approximation)[:rows]
+
+
 class Linear(nn.Linear):
+    """`nn.Linear` through `linear`, so that the activation can be fused with the product."""
+
     def forward(self, input: Tensor, activation: str = "none") -> Tensor:
+        """[rows, inputs] → [rows, outputs]."""
         return linear(input, self.weight, self.bias, activation)

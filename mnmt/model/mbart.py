@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from mnmt import storage
 from mnmt.data import mbart_vocabulary
@@ -36,35 +37,16 @@ def import_mbart(name: str, out: Path, trim_to: Iterable[str] | None = None) -> 
     """`name` is a folder, or a model on the Hugging Face Hub. `trim_to` is text whose pieces are to be kept."""
     storage.refuse_to_overwrite(out)
     theirs, tokenizer = _load(name)
-    config, weights = theirs.config, theirs.state_dict()
-    values: dict[str, Any] = {}
-    for ours, keys in _CONFIG.items():
-        values[ours] = getattr(config, keys[0])
-        if values[ours] != getattr(config, keys[-1]):
-            raise MnmtError(f"{name} has different {' and '.join(keys)}, and mnmt has one setting for both")
-    for copy in ("model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
-        if not torch.equal(weights[f"{copy}.weight"], weights["model.shared.weight"]):
-            raise MnmtError(f"{name} has a {copy} of its own, and mnmt ties all embeddings")
-    schemes = [scheme for scheme, kind in _TOKENIZERS.items() if type(tokenizer).__name__ == kind]
-    if not schemes:
-        raise MnmtError(f"{name} has a {type(tokenizer).__name__}; it needs {' or '.join(_TOKENIZERS.values())}")
-    if schemes == ["mbart25"] and config.vocab_size - len(tokenizer) == _MORE_LANGUAGES:
-        raise MnmtError(
-            f'{name} has the rows of mBART-50; set "tokenizer_class": "MBart50Tokenizer" in its config.json'
-        )
-    values |= _FIXED | {"tags": schemes[0], "output_bias": bool(weights["final_logits_bias"].any())}
-    settings = validate(ModelSettings, values, name)
+    config = theirs.config
+    weights = theirs.state_dict()
+    settings = _import_settings(config, weights, tokenizer, name)
 
     vocabulary = mbart_vocabulary.from_tokenizer(tokenizer, config.vocab_size, name)
     rows = list(range(len(vocabulary)))
     if trim_to is not None:
         vocabulary, rows = mbart_vocabulary.trim(vocabulary, trim_to)
-    converted = {ours: torch.cat([weights[key] for key in keys]) for ours, keys in _weight_names(settings)}
-    converted["embedding.weight"] = weights["model.shared.weight"][rows]
-    if settings.output_bias:
-        converted["output_bias"] = weights["final_logits_bias"][0, rows]
-    for stack in ("encoder", "decoder"):
-        converted[f"{stack}_input.positions"] = weights[f"model.{stack}.embed_positions.weight"][_UNUSED_POSITIONS:]
+    converted = _import_weights(weights, settings, rows)
+
     card = Card(model=settings, max_length=settings.learned_positions - 2, directions=[], decoding=DecodingSettings())
     model = Model.new(card, vocabulary)
     model.set_weights(converted, Path(name))
@@ -74,10 +56,11 @@ def import_mbart(name: str, out: Path, trim_to: Iterable[str] | None = None) -> 
 
 
 def export_mbart(folder: Path, out: Path) -> None:
+    """Writes a model that started from mBART, and its tokenizer, for transformers' `from_pretrained`."""
     transformers: Any = import_extra("transformers", "transformers")
     storage.refuse_to_overwrite(out)
     model = Model.load(folder)
-    settings, weights = model.card.model, model.network.state_dict()
+    settings = model.card.model
     if not model.vocabulary.is_mbart:
         raise MnmtError(f"only a model that started from mBART has a transformers format, and {folder} did not")
     config = transformers.MBartConfig(
@@ -85,32 +68,77 @@ def export_mbart(folder: Path, out: Path) -> None:
         decoder_start_token_id=2 if settings.tags == "mbart50" else None,  # mBART-25 starts from the target's tag
         **{key: getattr(settings, ours) for ours, keys in _CONFIG.items() for key in keys},
     )
-    converted = {
-        key: part
-        for ours, keys in _weight_names(settings)
-        for key, part in zip(keys, weights[ours].chunk(len(keys)), strict=True)
-    }
-    for name in ("model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
-        converted[f"{name}.weight"] = weights["embedding.weight"]
-    converted["final_logits_bias"] = weights.get("output_bias", torch.zeros(config.vocab_size))[None]
-    for stack in ("encoder", "decoder"):
-        table = weights[f"{stack}_input.positions"]
-        converted[f"model.{stack}.embed_positions.weight"] = F.pad(table, (0, 0, _UNUSED_POSITIONS, 0))
     theirs = transformers.MBartForConditionalGeneration(config)
-    theirs.load_state_dict(converted)
+    theirs.load_state_dict(_export_weights(model))
+
     decoding = model.card.decoding
     theirs.generation_config.update(max_length=model.card.max_length + 2, num_beams=decoding.beam)
     if decoding.beam > 1:
         theirs.generation_config.length_penalty = decoding.length_penalty
-    tokenizer = getattr(transformers, _TOKENIZERS[settings.tags])(
-        **mbart_vocabulary.tokenizer_arguments(model.vocabulary), model_max_length=settings.learned_positions
-    )
+
+    tokenizer_class = getattr(transformers, _TOKENIZERS[settings.tags])
+    arguments = mbart_vocabulary.tokenizer_arguments(model.vocabulary)
+    tokenizer = tokenizer_class(**arguments, model_max_length=settings.learned_positions)
     with storage.replacing(out) as partial:
         theirs.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
 
 
+def _import_settings(config: Any, weights: dict[str, Tensor], tokenizer: Any, name: str) -> ModelSettings:
+    """Our settings for their checkpoint. It refuses one that our network cannot reproduce."""
+    values: dict[str, Any] = {}
+    for ours, keys in _CONFIG.items():
+        values[ours] = getattr(config, keys[0])
+        if values[ours] != getattr(config, keys[-1]):
+            raise MnmtError(f"{name} has different {' and '.join(keys)}, and mnmt has one setting for both")
+    for copy in ("model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
+        if not torch.equal(weights[f"{copy}.weight"], weights["model.shared.weight"]):
+            raise MnmtError(f"{name} has a {copy} of its own, and mnmt ties all embeddings")
+
+    schemes = [scheme for scheme, kind in _TOKENIZERS.items() if type(tokenizer).__name__ == kind]
+    if not schemes:
+        raise MnmtError(f"{name} has a {type(tokenizer).__name__}; it needs {' or '.join(_TOKENIZERS.values())}")
+    if schemes == ["mbart25"] and config.vocab_size - len(tokenizer) == _MORE_LANGUAGES:
+        raise MnmtError(
+            f'{name} has the rows of mBART-50; set "tokenizer_class": "MBart50Tokenizer" in its config.json'
+        )
+
+    values |= _FIXED
+    values["tags"] = schemes[0]
+    values["output_bias"] = bool(weights["final_logits_bias"].any())
+    return validate(ModelSettings, values, name)
+
+
+def _import_weights(weights: dict[str, Tensor], settings: ModelSettings, rows: list[int]) -> dict[str, Tensor]:
+    """Their state dict as ours, with only these `rows` of the vocabulary."""
+    converted = {ours: torch.cat([weights[key] for key in keys]) for ours, keys in _weight_names(settings)}
+    converted["embedding.weight"] = weights["model.shared.weight"][rows]
+    if settings.output_bias:
+        converted["output_bias"] = weights["final_logits_bias"][0, rows]
+    for stack in ("encoder", "decoder"):
+        converted[f"{stack}_input.positions"] = weights[f"model.{stack}.embed_positions.weight"][_UNUSED_POSITIONS:]
+    return converted
+
+
+def _export_weights(model: Model) -> dict[str, Tensor]:
+    """Our state dict as theirs."""
+    weights = model.network.state_dict()
+    converted: dict[str, Tensor] = {}
+    for ours, keys in _weight_names(model.card.model):
+        parts = weights[ours].chunk(len(keys))
+        converted.update(zip(keys, parts, strict=True))
+    for name in ("model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head"):
+        converted[f"{name}.weight"] = weights["embedding.weight"]
+    bias = weights.get("output_bias", torch.zeros(len(model.vocabulary)))
+    converted["final_logits_bias"] = bias[None]
+    for stack in ("encoder", "decoder"):
+        table = weights[f"{stack}_input.positions"]
+        converted[f"model.{stack}.embed_positions.weight"] = F.pad(table, (0, 0, _UNUSED_POSITIONS, 0))
+    return converted
+
+
 def _load(name: str) -> tuple[Any, Any]:
+    """Their model and its tokenizer. It opens no pickle and runs no remote code."""
     transformers: Any = import_extra("transformers", "transformers")
     refuse_missing_folder(name)
     folder = Path(name).expanduser()

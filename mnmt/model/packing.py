@@ -24,6 +24,7 @@ class Padding(NamedTuple):
 
     @property
     def length(self) -> int:
+        """L, the slots of each sentence."""
         return self.mask.shape[1]
 
     def pad(self, states: Tensor) -> Tensor:
@@ -65,21 +66,26 @@ def pack(
     Group i is brought to `rows[i]` rows by filler, and to `sentences` sentences by empty ones. With a `padded_length`
     and filler, the last group must leave room for an empty sentence.
     """
-    table = np.zeros((len(groups), sentences), np.int64)  # of lengths
-    for group, own in zip(groups, table, strict=True):
-        own[: len(group)] = list(map(len, group))
+    table = np.zeros((len(groups), sentences), np.int64)  # each sentence's length, by group
+    for group, group_lengths in zip(groups, table, strict=True):
+        group_lengths[: len(group)] = list(map(len, group))
     assert (table.sum(1) <= rows).all(), "the sentences do not fit"
-    first_rows = np.cumsum(rows) - rows
-    starts = np.where(table > 0, first_rows[:, None] + table.cumsum(1) - table, 0).ravel()
+
+    # These have an entry for each sentence. An empty one starts at row 0.
+    group_starts = np.cumsum(rows) - rows
+    starts_in_group = table.cumsum(1) - table
+    starts = np.where(table > 0, group_starts[:, None] + starts_in_group, 0).ravel()
     lengths = table.ravel()
+    tokens_before = lengths.cumsum() - lengths
 
     # These have an entry for each real token.
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    positions = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+    owners = np.repeat(np.arange(len(lengths)), lengths)  # its sentence
+    positions = np.arange(len(owners)) - tokens_before[owners]  # its place in that sentence
     tokens = np.concatenate([sentence for group in groups for sentence in group], dtype=np.int64)
-    places = starts[owners] + positions
+    places = starts[owners] + positions  # its row
 
     def with_filler(values: Integers, filler: int = 0) -> Tensor:
+        """A value for each real token → [T]."""
         column = np.full(sum(rows), filler, np.int64)
         column[places] = values
         return torch.from_numpy(column)
@@ -87,18 +93,25 @@ def pack(
     padding = None
     if padded_length:
         slots = np.arange(padded_length)
-        last = np.maximum(lengths - 1, 0)[:, None]
+        last = np.maximum(lengths - 1, 0)[:, None]  # [B, 1], each sentence's last real slot
+        filler_slot = (len(lengths) - 1) * padded_length  # the last sentence's first
         padding = Padding(
-            slots=with_filler(owners * padded_length + positions, filler=(len(lengths) - 1) * padded_length),
+            slots=with_filler(owners * padded_length + positions, filler=filler_slot),
             sources=torch.from_numpy(starts[:, None] + np.minimum(slots, last)),
             mask=torch.from_numpy(slots <= last),
         )
+
+    dropout_keys = None
+    if dropout is not None:
+        dropout_keys = with_filler(dropout.integers(2**32, size=len(tokens)))
+
+    spans = torch.from_numpy(np.stack([starts, lengths], 1))
     return Packed(
         tokens=with_filler(tokens),
         positions=with_filler(positions),
-        sentences=Sentences(torch.from_numpy(np.stack([starts, lengths], 1)), with_filler(owners, filler=-1)),
+        sentences=Sentences(spans, with_filler(owners, filler=-1)),
         padding=padding,
-        dropout_keys=None if dropout is None else with_filler(dropout.integers(2**32, size=len(tokens))),
+        dropout_keys=dropout_keys,
     )
 
 
@@ -117,7 +130,8 @@ class _Pad(torch.autograd.Function):
 class _Unpad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, slots: Tensor) -> Tensor:
-        ctx.slots, ctx.shape = slots, states.shape
+        ctx.slots = slots
+        ctx.shape = states.shape
         return states.flatten(0, 1).index_select(0, slots)
 
     @staticmethod

@@ -20,6 +20,8 @@ from mnmt_kernels.add_norm.reference import Dropout, Inputs
 
 
 class ModelSettings(Settings):
+    """The network's architecture. The defaults are the sizes of Transformer-base."""
+
     width: PositiveInt = 512
     heads: PositiveInt = 8
     ffn: PositiveInt = 2048
@@ -66,31 +68,40 @@ Branch = tuple[Block, Callable[[Tensor], Tensor]]
 
 
 class SelfAttention(Block):
+    """Attention of each sentence to itself."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.width)
         self.qkv = Linear(settings.width, 3 * settings.width)
 
     def forward(self, x: Tensor, packed: Packed, causal: bool, backend: str) -> Tensor:
+        """[T, width] → [T, width]."""
         return attend(self.qkv(x), None, packed, packed, heads=self.settings.heads, causal=causal, backend=backend)
 
 
 class CrossAttention(Block):
+    """Attention of each target sentence to its source."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.width)
         self.q = Linear(settings.width, settings.width)
         self.kv = Linear(settings.width, 2 * settings.width)
 
     def forward(self, x: Tensor, target: Packed, memory: Tensor, source: Packed, backend: str) -> Tensor:
+        """The target's states, [T, width], and the encoder's `memory`, [S, width] → [T, width]."""
         heads = self.settings.heads
         return attend(self.q(x), self.kv(memory), target, source, heads=heads, causal=False, backend=backend)
 
 
 class FeedForward(Block):
+    """The position-wise network: `up`, the activation, and then `out`."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings, settings.ffn)
         self.up = Linear(settings.width, settings.ffn)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[T, width] → [T, ffn]."""
         return self.up(x, self.settings.activation)
 
 
@@ -109,17 +120,21 @@ class Input(nn.Module):
         self.norm = nn.LayerNorm(settings.width) if settings.embedding_norm else nn.Identity()
 
     def forward(self, embedded: Tensor, places: Tensor | int) -> Tensor:
+        """Scales [T, width] and adds positions. `places` is each row's position, or one position for all."""
         positions = self.positions[places] if isinstance(places, int) else F.embedding(places, self.positions)
         return self.norm(torch.add(positions, embedded, alpha=self.scale))
 
 
 class EncoderLayer(nn.Module):
+    """Self-attention, then a feed-forward block."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.attention = SelfAttention(settings)
         self.ffn = FeedForward(settings)
 
     def branches(self, source: Packed, backend: str) -> list[Branch]:
+        """The blocks in order, bound to this batch."""
         return [
             (self.attention, functools.partial(self.attention, packed=source, causal=False, backend=backend)),
             (self.ffn, self.ffn),
@@ -127,6 +142,8 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """Causal self-attention, attention to the source, then a feed-forward block."""
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.attention = SelfAttention(settings)
@@ -134,6 +151,7 @@ class DecoderLayer(nn.Module):
         self.ffn = FeedForward(settings)
 
     def branches(self, target: Packed, memory: Tensor, source: Packed, backend: str) -> list[Branch]:
+        """The blocks in order, bound to this batch."""
         return [
             (self.attention, functools.partial(self.attention, packed=target, causal=True, backend=backend)),
             (self.cross, functools.partial(self.cross, target=target, memory=memory, source=source, backend=backend)),
@@ -152,6 +170,8 @@ class DecoderLayer(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The whole network. Its layers only list their branches, and `_stack` runs them."""
+
     def __init__(self, settings: ModelSettings, vocab_size: int, max_length: int) -> None:
         """`max_length` is a sentence's most pieces, without its tag and `</s>`."""
         super().__init__()
@@ -161,10 +181,10 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
         self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.decoder_layers))
-        self.encoder_norm, self.decoder_norm = (
-            nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity() for _ in range(2)
-        )
-        self.encoder_input, self.decoder_input = Input(settings, max_length), Input(settings, max_length)
+        self.encoder_norm = _last_norm(settings)
+        self.decoder_norm = _last_norm(settings)
+        self.encoder_input = Input(settings, max_length)
+        self.decoder_input = Input(settings, max_length)
         self.output_bias = nn.Parameter(torch.zeros(vocab_size)) if settings.output_bias else None
 
         nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)
@@ -175,6 +195,7 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are."""
         return self.embedding.weight.device
 
     @property
@@ -185,6 +206,7 @@ class Transformer(nn.Module):
         return cast(EncoderLayer, self.encoder[0]).ffn.out.weight.dtype
 
     def logits(self, states: Tensor) -> Tensor:
+        """[T, width] → [T, V], by the embedding."""
         return linear(states, self.embedding.weight, self.output_bias)
 
     def encode(self, source: Packed, dtype: torch.dtype | None = None) -> Tensor:
@@ -192,7 +214,7 @@ class Transformer(nn.Module):
         layers = cast(Sequence[EncoderLayer], self.encoder)
         branches = [each for layer in layers for each in layer.branches(source, self.backends.attention)]
         x = self.encoder_input(self.embedding(source.tokens), source.positions)
-        return self._stack(x, branches, self.encoder_norm, source.dropout_keys, dtype or x.dtype)
+        return self._stack(x, branches, self.encoder_norm, keys=source.dropout_keys, last_dtype=dtype or x.dtype)
 
     def decode(self, previous: Packed, memory: Tensor, source: Packed) -> Tensor:
         """The decoder's last states. Their `logits` are left to the loss, which never holds them all."""
@@ -200,15 +222,17 @@ class Transformer(nn.Module):
         backend = self.backends.attention
         branches = [each for layer in layers for each in layer.branches(previous, memory, source, backend)]
         x = self.decoder_input(self.embedding(previous.tokens), previous.positions)
-        return self._stack(x, branches, self.decoder_norm, previous.dropout_keys, self.product_dtype)
+        return self._stack(x, branches, self.decoder_norm, keys=previous.dropout_keys, last_dtype=self.product_dtype)
 
     def decode_step(self, tokens: Tensor, position: int, branches: Sequence[Branch]) -> Tensor:
         """`decode` for one token of each beam, through the layers' `cached_branches`."""
         x = self.decoder_input(self.embedding(tokens), position)
-        return self._stack(x, branches, self.decoder_norm, None, self.product_dtype)
+        return self._stack(x, branches, self.decoder_norm, keys=None, last_dtype=self.product_dtype)
 
     def forward(self, source: Packed, previous: Packed) -> Tensor:
-        return self.decode(previous, self.encode(source, self.product_dtype), source)
+        """The decoder's last states, [T, width]. `previous` holds the token before each target token."""
+        memory = self.encode(source, self.product_dtype)
+        return self.decode(previous, memory, source)
 
     def _stack(
         self, x: Tensor, branches: Sequence[Branch], last_norm: nn.Module, keys: Tensor | None, last_dtype: torch.dtype
@@ -219,6 +243,7 @@ class Transformer(nn.Module):
         with pre-norm it applies the next block's norm, and with post-norm its own block's.
         """
         is_post = self.settings.norm == "post"
+        # Site 0 takes the embeddings, and site i follows branch i. Each site has a norm and an output dtype.
         norms: list[nn.Module] = [block.norm for block, _ in branches]
         norms = [last_norm, *norms] if is_post else [*norms, last_norm]  # with post-norm, `last_norm` is the identity
         dtypes = [self.product_dtype] * len(branches) + [last_dtype]
@@ -229,21 +254,31 @@ class Transformer(nn.Module):
         def join(site: int, branch: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor, Tensor]:
             """The next branch's input, and the stream."""
             norm = norms[site]
-            gain, shift = (norm.weight, norm.bias) if isinstance(norm, nn.LayerNorm) else (None, None)
-            inputs = Inputs(branch, bias, residual, gain, shift, keys)
+            if isinstance(norm, nn.LayerNorm):
+                inputs = Inputs(branch, bias, residual, norm.weight, norm.bias, keys)
+            else:
+                inputs = Inputs(branch, bias, residual, None, None, keys)
             dropout = Dropout.of(self.settings.dropout, site)
             outputs = add_norm(inputs, dropout, dtypes[site], wants_wide=is_post, backend=backend)
-            return outputs.normed, cast(Tensor, outputs.wide) if is_post else outputs.total
+            if is_post:
+                return outputs.normed, cast(Tensor, outputs.wide)
+            return outputs.normed, outputs.total
 
-        x, stream = join(0, x, None, None)
+        x, stream = join(0, x, bias=None, residual=None)
         for site, (block, branch) in enumerate(branches, 1):
-            x, stream = join(site, linear(branch(x), block.out.weight), block.out.bias, stream)
+            x = linear(branch(x), block.out.weight)  # `join` adds the bias
+            x, stream = join(site, x, bias=block.out.bias, residual=stream)
         return x
 
 
+def _last_norm(settings: ModelSettings) -> nn.Module:
+    """What ends a stack. With post-norm, its last block has normalised the states already."""
+    return nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
+
+
 def sinusoids(length: int, width: int) -> Tensor:
-    """Sines in the first half of the width, and cosines in the second."""
-    angles = torch.arange(length, dtype=torch.float64)[:, None] * 10_000 ** (
-        -torch.arange(0, width, 2, dtype=torch.float64) / width
-    )
+    """[length, width], with sines in the first half of the width, and cosines in the second."""
+    positions = torch.arange(length, dtype=torch.float64)
+    exponents = -torch.arange(0, width, 2, dtype=torch.float64) / width
+    angles = positions[:, None] * 10_000**exponents
     return torch.cat([angles.sin(), angles.cos()], 1).float()
