@@ -18,6 +18,9 @@ void best_of_rows(Isa isa, int threads, uintptr_t logits, int64_t rows, int64_t 
 
 }  // namespace
 
-void bind_best(nb::module_& m) { m.def("best_of_rows", best_of_rows, without_gil); }
+void bind_best(nb::module_& m) {
+  m.def("best_of_rows", best_of_rows, "isa"_a, "threads"_a, "logits"_a, "rows"_a, "count"_a, "apart"_a, "k"_a,
+        "values"_a, "columns"_a, "at_apart"_a, without_gil);
+}
 
 }  // namespace mnmt

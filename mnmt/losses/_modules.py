@@ -48,7 +48,8 @@ class _WeightedLoss(_Loss):
     def __init__(self, ce_weights: Sequence[float], kl_weights: Sequence[float], options: Mapping[str, Any]) -> None:
         super().__init__(options)
         _options.consistency_weights(ce_weights, kl_weights)
-        self.ce_weights, self.kl_weights = tuple(ce_weights), tuple(kl_weights)
+        self.ce_weights = tuple(ce_weights)
+        self.kl_weights = tuple(kl_weights)
 
     def _weights(self) -> dict[str, Any]:
         return {"ce_weights": self.ce_weights, "kl_weights": self.kl_weights}

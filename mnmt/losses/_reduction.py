@@ -40,8 +40,14 @@ def finish(loss: Tensor, saved: Tensor, options: Options) -> LossResult:
     if not options.return_stats:
         return loss
     sums = saved.sum(0)
-    correct = saved[:, Saved.CORRECT].sum(dtype=torch.int64)
-    return loss, LossStats(sums[Saved.NLL], sums[Saved.CE], sums[Saved.KL_AB], correct, tokens)
+    stats = LossStats(
+        nll=sums[Saved.NLL],
+        ce=sums[Saved.CE],
+        kl=sums[Saved.KL_AB],
+        correct=saved[:, Saved.CORRECT].sum(dtype=torch.int64),
+        tokens=tokens,
+    )
+    return loss, stats
 
 
 def _divisor(tokens: Tensor, normalizer: float | Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ import mnmt
 from mnmt.data.toy import write_toy_corpus
 from mnmt.decoding import search
 from mnmt.model import attention
-from mnmt_kernels.best import op as best
+from mnmt_kernels.best import reference
 from tiny import make_recipe
 
 
@@ -34,4 +34,4 @@ def _either_attention(request, monkeypatch):
     """On a CPU too, the padded attention and the plain top-k that a GPU takes."""
     if request.param == "padded":
         monkeypatch.setattr(attention, "is_native", lambda *_: False)
-        monkeypatch.setattr(search, "best_of_rows", best.reference)
+        monkeypatch.setattr(search, "best_of_rows", reference.best_of_rows)

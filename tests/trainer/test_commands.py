@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 
 import pytest
@@ -71,10 +72,29 @@ def test_average_export_and_translate_a_file(trained, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("language", "moses", "needs", "hypothesis", "reference", "signature"),
+    ("language", "moses", "needs", "hypothesis", "reference", "signature", "precisions"),
     [
-        ("zh_Hans", True, "sacrebleu", "我今天很想去公园散步", "我今天很想去公园跑步", "tok:zh"),
-        ("ja", False, "MeCab", "私は今日公園へ散歩に行きます", "私は今日公園へ散歩に行きたい", "tok:ja-mecab"),
+        # Ten characters, of which the ninth differs.
+        (
+            "zh_Hans",
+            True,
+            "sacrebleu",
+            "我今天很想去公园散步",
+            "我今天很想去公园跑步",
+            "tok:zh",
+            (9 / 10, 7 / 9, 6 / 8, 5 / 7),
+        ),
+        # Nine words, of which the last differs.
+        (
+            "ja",
+            False,
+            "MeCab",
+            "私は今日公園へ散歩に行きます",
+            "私は今日公園へ散歩に行きたい",
+            "tok:ja-mecab",
+            (8 / 9, 7 / 8, 6 / 7, 5 / 6),
+        ),
+        # Eight tokens, since Moses cuts after each apostrophe. The seventh differs.
         (
             "fr",
             True,
@@ -82,14 +102,16 @@ def test_average_export_and_translate_a_file(trained, corpus, tmp_path):
             "L'homme qui court voit l'ami.",
             "L'homme qui court voit l'oiseau.",
             "pretok:sacremoses",
+            (7 / 8, 5 / 7, 4 / 6, 3 / 5),
         ),
     ],
 )
-def test_tokenizers(language, moses, needs, hypothesis, reference, signature):
+def test_tokenizers(language, moses, needs, hypothesis, reference, signature, precisions):
+    """With equal lengths, BLEU is the geometric mean of the shares of matching 1-grams to 4-grams."""
     pytest.importorskip(needs)
     score, actual = Scorer(language, moses).bleu([hypothesis], [reference])
     assert signature in actual
-    assert 55 < score < 90
+    assert score == pytest.approx(100 * statistics.geometric_mean(precisions))
 
 
 def test_wrong_language_share():

@@ -12,5 +12,4 @@ def best_of_rows(
     values: int,
     columns: int,
     at_apart: int,
-    /,
 ) -> None: ...

@@ -1,35 +1,37 @@
-"""The few log-probabilities of each row that beam search reads."""
+"""`mnmt::best_of_rows`, which has no gradient."""
 
 import torch
 from torch import Tensor
 
-from mnmt_kernels import _native, cpu
+from mnmt_kernels.best import cpu, reference
+from mnmt_kernels.best.reference import Best
+from mnmt_kernels.dispatch import Operator
 
 
-def best_of_rows(logits: Tensor, k: int, apart: int) -> tuple[Tensor, Tensor, Tensor]:
-    """In float32: the k largest of log_softmax(logits) outside column `apart`, their columns, and that at `apart`.
-
-    The k come in no particular order.
-    """
-    assert 1 <= k <= logits.shape[1] > apart >= 0
+def best_of_rows(logits: Tensor, k: int, apart: int) -> Best:
+    """`reference.best_of_rows`, by the C++ kernel on a CPU."""
+    assert 1 <= k <= logits.shape[1]
+    assert 0 <= apart < logits.shape[1]
     if not logits.is_cpu:
-        return reference(logits, k, apart)
-    logits, (rows, count) = logits.float().contiguous(), logits.shape
-    values, columns, at_apart = (
-        logits.new_empty(rows, k),
-        logits.new_empty(rows, k, dtype=torch.int64),
-        logits.new_empty(rows),
+        return reference.best_of_rows(logits, k, apart)
+    if logits.requires_grad:
+        logits = logits.detach()
+    return Best(*operator(logits, k, apart))
+
+
+def _empty(logits: Tensor, k: int, apart: int) -> Best:
+    rows = logits.shape[0]
+    return Best(
+        values=logits.new_empty((rows, k), dtype=torch.float32),
+        columns=logits.new_empty((rows, k), dtype=torch.int64),
+        at_apart=logits.new_empty(rows, dtype=torch.float32),
     )
-    _native.best_of_rows(
-        *cpu.machine(), logits.data_ptr(), rows, count, apart, k,
-        values.data_ptr(), columns.data_ptr(), at_apart.data_ptr(),
-    )  # fmt: skip
-    return values, columns, at_apart
 
 
-def reference(logits: Tensor, k: int, apart: int) -> tuple[Tensor, Tensor, Tensor]:
-    log_p = logits.log_softmax(1, dtype=torch.float32)
-    at_apart = log_p[:, apart].clone()
-    log_p[:, apart] = -torch.inf
-    values, columns = log_p.topk(k, sorted=False)
-    return values, columns, at_apart
+def _best_of_rows(logits: Tensor, k: int, apart: int) -> tuple[Tensor, Tensor, Tensor]:
+    best = _empty(logits, k, apart)
+    cpu.fill(best, logits, apart)
+    return best.values, best.columns, best.at_apart
+
+
+operator = Operator("mnmt::best_of_rows", _best_of_rows, fake=lambda *arguments: tuple(_empty(*arguments)))

@@ -27,8 +27,19 @@ class Needs(NamedTuple):
     bias: bool = False
 
 
+class Gradients(NamedTuple):
+    """In float32 or float64, shaped like the inputs. One that is not needed is empty."""
+
+    a: Tensor
+    b: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """One call's inputs and settings. The logits of side a are a·weightᵀ + bias, and likewise those of b."""
+
     a: Tensor  # [..., D]
     b: Tensor | None
     weight: Tensor  # [V, D]
@@ -45,9 +56,11 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    losses: Tensor
-    saved: Tensor
-    gradients: tuple[Tensor, ...]  # in the order of Needs, in float32 or float64; empty where not needed
+    """What one pass over the chunks computes."""
+
+    losses: Tensor  # [rows]
+    saved: Tensor  # [rows, Saved.WIDTH]
+    gradients: Gradients
 
 
 def default_budget(weight: Tensor) -> int:
@@ -55,11 +68,16 @@ def default_budget(weight: Tensor) -> int:
     return max((96 if weight.device.type == "cpu" else 256) * 2**20, 2 * weight.numel())
 
 
-def empty_gradients(inputs: tuple[Tensor | None, ...], needs: Needs, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    first = inputs[0]
-    assert first is not None
-    shapes = (x.shape if need and x is not None else (0,) for x, need in zip(inputs, needs, strict=True))
-    return tuple(first.new_empty(shape, dtype=loss_dtype(dtype)) for shape in shapes)
+def empty_gradients(
+    a: Tensor, b: Tensor | None, weight: Tensor, bias: Tensor | None, needs: Needs, dtype: torch.dtype
+) -> Gradients:
+    """Room for the gradients of products in `dtype`."""
+
+    def room(like: Tensor | None, is_needed: bool) -> Tensor:
+        shape = like.shape if is_needed and like is not None else (0,)
+        return a.new_empty(shape, dtype=loss_dtype(dtype))
+
+    return Gradients(room(a, needs.a), room(b, needs.b), room(weight, needs.weight), room(bias, needs.bias))
 
 
 def run(problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: bool = False) -> Result:
@@ -73,12 +91,18 @@ class _Pass:
         self.problem = problem
         self.needs = needs
         self.stats = stats
-        a, b, weight = problem.a, problem.b, problem.weight
+        a = problem.a
+        b = problem.b
+        weight = problem.weight
         dtype = products.product_dtype(a.device, problem.dtype)
         work = problem.terms.work(stats=stats, has_pair=b is not None)
 
         # Sides are numbered 0 and 1. A chunk stacks them, so that each product serves both at once.
-        self.sides = [x.reshape(-1, x.shape[-1]) for x in (a, b if work & Work.PAIRED else None) if x is not None]
+        self.sides = [a.reshape(-1, a.shape[-1])]  # each [rows, D]
+        if b is not None and work & Work.PAIRED:
+            self.sides.append(b.reshape(-1, b.shape[-1]))
+
+        # The sides whose hidden states get a gradient, and those whose logits must have one for any input's sake.
         flowing = [0, 1] if problem.terms.paired and not problem.detach_b else [0]
         self.to_hidden = [side for side in flowing if needs[side]]
         self.to_logits = flowing if needs.weight or needs.bias else self.to_hidden
@@ -90,7 +114,7 @@ class _Pass:
         check_targets(problem.target, len(weight), problem.ignore_index)
         self.budget = problem.budget or default_budget(weight)
         self.layer = OutputLayer(weight, problem.bias, dtype, self.budget)
-        self.gradients = empty_gradients((a, b, weight, problem.bias), needs, dtype)
+        self.gradients = empty_gradients(a, b, weight, problem.bias, needs, dtype)
 
     def run(self, upstream: Tensor | None) -> Result:
         problem = self.problem
@@ -100,14 +124,19 @@ class _Pass:
             kept = (target != problem.ignore_index).nonzero().squeeze(1)  # the one host synchronisation
         count = len(target if kept is None else kept)
 
-        losses, saved = (x.zero_() for x in empty_results(len(target), self.gradients[0]))
+        losses, saved = empty_results(len(target), self.gradients.a)
+        losses.zero_()
+        saved.zero_()
         size = self._chunk_rows(count)
         vocab = len(problem.weight)
         buffer = self.sides[0].new_empty((len(self.sides) * size, products.padded(vocab)), dtype=self.layer.dtype)
         for fresh in (buffer, *self.gradients):
             self.kernels.prepare_output(fresh)
-        for gradient in self.gradients[: 2 if count else 4]:  # the first chunk overwrites the other two
-            gradient.zero_()
+        self.gradients.a.zero_()
+        self.gradients.b.zero_()
+        if count == 0:  # otherwise the first chunk overwrites these two
+            self.gradients.weight.zero_()
+            self.gradients.bias.zero_()
 
         weights = self._row_weights(target, upstream)
         scale = self._scale(weights) if count and self.to_logits else None
@@ -126,7 +155,7 @@ class _Pass:
     def _row_weights(self, target: Tensor, upstream: Tensor | None) -> Tensor:
         """Contiguous. Whatever comes from upstream for an ignored row must not decide the scale."""
         if upstream is None:
-            return self.gradients[0].new_ones(len(target))
+            return self.gradients.a.new_ones(len(target))
         if self.problem.ignore_index is None:
             return upstream.contiguous()
         return upstream.masked_fill(target == self.problem.ignore_index, 0)
@@ -134,9 +163,11 @@ class _Pass:
     def _chunk(
         self, index: Tensor | slice, target: Tensor, weights: Tensor, logits: Tensor, first: bool
     ) -> tuple[Tensor, Tensor]:
+        """Computes the rows at `index` in `logits` [sides·rows, V]. Returns their losses and saved columns."""
         count = len(target)
 
         def of(stacked: Tensor, sides: list[int]) -> Tensor:
+            """The rows of these sides, which lie next to each other."""
             return stacked[sides[0] * count : (sides[-1] + 1) * count]
 
         hidden = torch.cat([side[index].to(self.layer.dtype) for side in self.sides])
@@ -155,10 +186,10 @@ class _Pass:
                 self.gradients[side].view(self.sides[side].shape)[index] = gradient
         if self.needs.weight:
             self.layer.add_weight_gradient(
-                self.gradients[2], of(logits, self.to_logits), of(hidden, self.to_logits), first
+                self.gradients.weight, of(logits, self.to_logits), of(hidden, self.to_logits), first
             )
         if self.needs.bias:
-            self.layer.add_bias_gradient(self.gradients[3], of(logits, self.to_logits), first)
+            self.layer.add_bias_gradient(self.gradients.bias, of(logits, self.to_logits), first)
         return losses, saved
 
     def _scale(self, weights: Tensor) -> Tensor | None:
@@ -169,7 +200,8 @@ class _Pass:
         """
         if self.layer.dtype != torch.float16:
             return None
-        largest = weights.abs().max() * math.fsum(self.problem.terms[:4])
+        terms = self.problem.terms
+        largest = weights.abs().max() * math.fsum([terms.w0, terms.w1, terms.k0, terms.k1])
         return 256 / largest.clamp(min=1e-30)
 
     def _chunk_rows(self, total: int) -> int:

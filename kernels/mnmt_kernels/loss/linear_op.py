@@ -30,15 +30,15 @@ def linear_loss(
         a, b, weight, bias, target, Terms(*terms), ignore_index, drop_ignored, detach_b, dtype, budget, backend
     )
     result = chunks.run(problem, Needs(*needs), stats=stats)
-    grad_a, grad_b, grad_weight, grad_bias = result.gradients
-    return result.losses.sum() if summed else result.losses, result.saved, grad_a, grad_b, grad_weight, grad_bias
+    loss = result.losses.sum() if summed else result.losses
+    return loss, result.saved, *result.gradients
 
 
 @linear_loss.register_fake
 def _(a: Tensor, b: Any, weight: Tensor, bias: Any, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     *_, dtype, _, _, needs, summed, _ = settings
-    gradients = chunks.empty_gradients((a, b, weight, bias), Needs(*needs), dtype)
-    losses, saved = empty_results(target.numel(), gradients[0])
+    gradients = chunks.empty_gradients(a, b, weight, bias, Needs(*needs), dtype)
+    losses, saved = empty_results(target.numel(), gradients.a)
     return losses.new_empty(()) if summed else losses, saved, *gradients
 
 
@@ -53,16 +53,14 @@ def linear_loss_backward(
     problem = Problem(
         a, b, weight, bias, target, Terms(*terms), ignore_index, drop_ignored, detach_b, dtype, budget, backend
     )
-    grad_a, grad_b, grad_weight, grad_bias = chunks.run(
-        problem, Needs(*needs), upstream.expand(target.numel())
-    ).gradients
-    return grad_a, grad_b, grad_weight, grad_bias
+    gradients = chunks.run(problem, Needs(*needs), upstream.expand(target.numel())).gradients
+    return gradients.a, gradients.b, gradients.weight, gradients.bias
 
 
 @linear_loss_backward.register_fake
 def _(a: Tensor, b: Any, weight: Tensor, bias: Any, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     *_, dtype, _, _, needs, _ = settings
-    return chunks.empty_gradients((a, b, weight, bias), Needs(*needs), dtype)
+    return tuple(chunks.empty_gradients(a, b, weight, bias, Needs(*needs), dtype))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -76,6 +76,7 @@ def _empty_gradients(
 
 
 def make_rows(a: Tensor, b: Tensor | None, target: Tensor, terms: Terms, stats: bool = False) -> Rows:
+    """Logits [..., V] and their targets, in the form that backends take. `b` is dropped if nothing reads it."""
     work = terms.work(stats=stats, has_pair=b is not None)
     if b is None and work & Work.PAIRED:
         raise ValueError(f"{terms} needs a second set of logits")
@@ -112,15 +113,23 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None
     if upstream is None:
         return (None,) * 8
     a, b, target, saved = ctx.saved_tensors
-    need_a, wants_b = ctx.needs_input_grad[0], b is not None and ctx.needs_input_grad[1]
+    need_a = ctx.needs_input_grad[0]
+    wants_b = b is not None and ctx.needs_input_grad[1]
     need_b = wants_b and ctx.terms.paired
-    fresh = row_gradients.registered if is_legacy_batchedtensor(upstream) else row_gradients
-    grads = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b) or fresh(
-        a, b, target, saved, upstream, list(ctx.terms), need_a, need_b, ctx.backend
-    )
-    # With alpha = 0 the pair stays in the graph, as it would in a loss written by hand.
-    grad_b = grads[1] if need_b else torch.zeros_like(b) if wants_b else None
-    return grads[0] if need_a else None, grad_b, *(None,) * 6
+
+    gradients = _overwrite(ctx, a, b, target, saved, upstream, need_a, need_b)
+    if gradients is None:
+        # A batched upstream (`is_grads_batched`) has no address, so only the dispatcher can take it.
+        compute = row_gradients.registered if is_legacy_batchedtensor(upstream) else row_gradients
+        gradients = compute(a, b, target, saved, upstream, list(ctx.terms), need_a, need_b, ctx.backend)
+    grad_a, grad_b = gradients
+
+    if not need_a:
+        grad_a = None
+    if not need_b:
+        # With alpha = 0 the pair stays in the graph, as it would in a loss written by hand.
+        grad_b = torch.zeros_like(b) if wants_b else None
+    return grad_a, grad_b, *(None,) * 6
 
 
 def _overwrite(

@@ -25,7 +25,8 @@ class OutputLayer:
             tile = aligned(max(1, min(_MAX_TILE, vocab, budget // 8 // per_class)))
             self.scratch_bytes = tile * per_class
         else:
-            tile, self.scratch_bytes = aligned(vocab) if weight.is_cuda else vocab, 0
+            tile = aligned(vocab) if weight.is_cuda else vocab
+            self.scratch_bytes = 0
         self._tiles = [slice(start, start + tile) for start in range(0, vocab, tile)]
         self._wide = weight.new_empty((tile, width), dtype=dtype) if widened else None
 

@@ -21,6 +21,7 @@ def prepare_output(fresh: Tensor) -> None:
 
 
 def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -> None:
+    """Fills `loss` [rows] and `saved` [rows, Saved.WIDTH]. An ignored row gets zeros."""
     w0, w1, k0, k1, smoothing = rows.terms
     counted = torch.ones_like(rows.target, dtype=torch.bool)
     if ignore_index is not None:
@@ -55,10 +56,12 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
 
 
 def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None) -> None:
+    """Fills the gradients that are not None, each row scaled by `upstream` [rows]."""
     w0, w1, k0, k1, smoothing = rows.terms
     column = saved.T.unsqueeze(2)  # [Saved.WIDTH, rows, 1]
     counted = column[Saved.COUNTED] != 0
-    log_p = log_q = _widen(rows.a) - column[Saved.MAX_A] - column[Saved.LOG_SUM_A]
+    log_p = _widen(rows.a) - column[Saved.MAX_A] - column[Saved.LOG_SUM_A]
+    log_q = log_p  # without a pair, no term reads it
     if rows.b is not None:
         log_q = _widen(rows.b) - column[Saved.MAX_B] - column[Saved.LOG_SUM_B]
     s = torch.full_like(log_p, smoothing / log_p.shape[1])
@@ -81,6 +84,7 @@ def backward(rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None,
 
 
 def fused(rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes) -> None:
+    """Both passes, with the gradients written over the logits."""
     forward(rows, ignore_index, loss, saved)
     backward(rows, saved, upstream, rows.a if writes.a else None, rows.b if writes.b else None)
 
@@ -90,8 +94,11 @@ def _widen(logits: Tensor) -> Tensor:
 
 
 def _log_softmax(logits: Tensor, saved_max: Tensor, saved_log_sum: Tensor) -> Tensor:
-    shifted = logits - saved_max.copy_(logits.amax(1))[:, None]
-    return shifted - saved_log_sum.copy_(shifted.exp().sum(1).log())[:, None]
+    """Of logits [rows, V]. It also fills the two saved columns, from which the backward takes it again."""
+    saved_max.copy_(logits.amax(1))
+    shifted = logits - saved_max[:, None]
+    saved_log_sum.copy_(shifted.exp().sum(1).log())
+    return shifted - saved_log_sum[:, None]
 
 
 def _cross_entropy(log_p: Tensor, target: Tensor, smoothing: float) -> Tensor:

@@ -13,18 +13,28 @@ class Work:
     """Flags for the sums that a call needs. Plain integers, which Triton and `torch.compile` both fold."""
 
     PAIRED = 1  # b is read
-    SMOOTH_A = 2
+    SMOOTH_A = 2  # the sum of a's logits, for label smoothing
     SMOOTH_B = 4
-    KL_AB = 8
-    KL_BA = 16
-    STATS = 32
+    KL_AB = 8  # KL(p‖q)
+    KL_BA = 16  # KL(q‖p)
+    STATS = 32  # `Saved.NLL`, `CE` and `CORRECT`
 
 
 class Saved:
     """Columns of the [rows, WIDTH] tensor that the forward keeps. What was not asked for is 0."""
 
     # The maximum stays apart from the log of the sum: added, a large offset would round the log away.
-    MAX_A, LOG_SUM_A, MAX_B, LOG_SUM_B, KL_AB, KL_BA, NLL, CE, CORRECT, COUNTED, WIDTH = range(11)
+    MAX_A = 0
+    LOG_SUM_A = 1  # log Σ exp(a − MAX_A)
+    MAX_B = 2
+    LOG_SUM_B = 3
+    KL_AB = 4  # KL(p‖q)
+    KL_BA = 5  # KL(q‖p)
+    NLL = 6  # −log p[target]
+    CE = 7  # the label-smoothed cross-entropy of p
+    CORRECT = 8  # 1 if a's argmax is the target
+    COUNTED = 9  # 1 unless the row is ignored
+    WIDTH = 10
 
 
 class Terms(NamedTuple):
@@ -57,15 +67,20 @@ class Terms(NamedTuple):
 
     def work(self, *, stats: bool = False, has_pair: bool = False) -> int:
         """The sums for this loss. The stats report CE(p), and KL(p‖q) of any pair, whatever their weights."""
-        kl_ab = bool(self.k0) or (stats and has_pair)
-        return (
-            Work.PAIRED * (self.paired or kl_ab)
-            | Work.SMOOTH_A * bool(self.smoothing and (self.w0 or stats))
-            | Work.SMOOTH_B * bool(self.smoothing and self.w1)
-            | Work.KL_AB * kl_ab
-            | Work.KL_BA * bool(self.k1)
-            | Work.STATS * stats
-        )
+        work = 0
+        if self.paired:
+            work |= Work.PAIRED
+        if self.k0 or (stats and has_pair):
+            work |= Work.PAIRED | Work.KL_AB
+        if self.k1:
+            work |= Work.KL_BA
+        if self.smoothing and (self.w0 or stats):
+            work |= Work.SMOOTH_A
+        if self.smoothing and self.w1:
+            work |= Work.SMOOTH_B
+        if stats:
+            work |= Work.STATS
+        return work
 
 
 class Rows(NamedTuple):
@@ -94,6 +109,7 @@ class Variant(NamedTuple):
 
 
 def loss_dtype(logits_dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the loss and of every sum: float32, unless the logits are float64."""
     return torch.float64 if logits_dtype == torch.float64 else torch.float32
 
 

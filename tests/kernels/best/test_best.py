@@ -21,3 +21,9 @@ def test_best_of_rows(backend, count, k):
     assert torch.equal(columns[values.isfinite()], wanted.indices[:, :k][values.isfinite()])
     logits[0, -1] = torch.nan
     assert best.best_of_rows(logits, k, 2)[0][0].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_is_a_well_formed_operator(backend, dtype):
+    results = torch.library.opcheck(best.operator.registered, (torch.randn(3, 50, dtype=dtype), 4, 2))
+    assert set(results.values()) == {"SUCCESS"}
