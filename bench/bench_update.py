@@ -18,7 +18,7 @@ from mnmt.data.vocabulary import EOS, PAD
 from mnmt.devices import autocast
 from mnmt.model import attention
 from mnmt.model.folder import Card, Model
-from mnmt.training.feed import Feed
+from mnmt.training.feed import Feed, TrainingSet
 from mnmt.training.stage import Stage
 from mnmt.world import World
 from releases import EARLIER, ROOT, earlier_release, in_turns
@@ -118,12 +118,10 @@ def test_shapes(race, multi30k, tmp_path, longest_unpadded):
     rows = filler = 0
     for name, stage in recipe.stages.items():
         feed = Feed(
-            data.streams("train"),
+            TrainingSet(data.streams("train"), seed=recipe.seed, temperature=recipe.data.temperature),
             Model.new(card, data.vocabulary),
             stage,
             World(torch.device("cpu")),
-            seed=recipe.seed,
-            temperature=recipe.data.temperature,
             start=Position(),
             longest_unpadded=longest_unpadded,
         )

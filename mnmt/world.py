@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,14 @@ class World:
         dist.all_gather(parts, values, group=self.host_group)
         return parts
 
+    def gather_objects(self, value: _T) -> list[_T]:
+        """Every process's value, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
     def add_up(self, values: Tensor) -> None:
         """Replaces a tensor on the device by its sum over the processes. On a GPU the host does not wait for that."""
         if self.size > 1:
@@ -72,8 +82,7 @@ class World:
             failure = error
         if self.size > 1 and self._any(failure is not None):
             own_cause = f"rank {self.rank}: {failure}" if failure else None
-            causes: list[Any] = [None] * self.size
-            dist.all_gather_object(causes, own_cause, group=self.host_group)
+            causes = self.gather_objects(own_cause)
             if not failure:
                 failure = MnmtError(next(cause for cause in causes if cause))
         if failure:

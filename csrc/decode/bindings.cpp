@@ -45,7 +45,8 @@ void bind_network(nb::module_& m) {
   const auto init_norm = [](Norm* self, uintptr_t gain, uintptr_t shift) { new (self) Norm{At{gain}, At{shift}}; };
   nb::class_<Norm>(m, "PackedNorm").def("__init__", init_norm, "gain"_a, "shift"_a);
   nb::class_<AttentionBlock>(m, "PackedAttention")
-      .def(nb::init<Norm, Linear, Linear, Linear>(), "norm"_a, "query"_a, "key_value"_a, "out"_a);
+      .def(nb::init<Norm, Linear, Linear, Linear, bool>(), "norm"_a, "query"_a, "key_value"_a, "out"_a,
+           "has_residual"_a);
   nb::class_<FeedForwardBlock>(m, "PackedFeedForward").def(nb::init<Norm, Linear, Linear>(), "norm"_a, "up"_a, "out"_a);
   nb::class_<Layer>(m, "PackedLayer")
       .def(nb::init<AttentionBlock, std::optional<AttentionBlock>, FeedForwardBlock>(), "attention"_a, "cross"_a.none(),

@@ -144,9 +144,9 @@ Rows Decoder::block_input(Norm norm, const Linear& first) {
   return input_of(first, network_.is_post_norm ? Norm{} : norm);
 }
 
-// Takes the rows through a block's last layer, and adds them to the stream.
-void Decoder::add_block_output(Norm norm, const Linear& last, Rows rows) {
-  last.multiply(last.prepare(rows, prepared_room_, threads_), stream_, Finish::add, threads_);
+// Takes the rows through a block's last layer, and adds them to the stream, or stores them there.
+void Decoder::add_block_output(Norm norm, const Linear& last, Rows rows, Finish finish) {
+  last.multiply(last.prepare(rows, prepared_room_, threads_), stream_, finish, threads_);
   if (network_.is_post_norm) normalize(norm, stream_, stream_);
 }
 
@@ -178,7 +178,7 @@ void Decoder::attend(const AttentionBlock& block, Rows input, int64_t most_keys,
   parallel_with_scratch(input.count, grain, threads_, scratch, [&](int64_t row, Worker worker) {
     loops_.attend(heads, queries[row], keys_of(row), worker.scratch, attended[row]);
   });
-  add_block_output(block.norm, block.out, attended);
+  add_block_output(block.norm, block.out, attended, block.has_residual ? Finish::add : Finish::store);
 }
 
 // Each layer has room for whole steps, since a product writes them.

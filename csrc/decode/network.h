@@ -23,6 +23,7 @@ struct AttentionBlock {
   Linear query;
   Linear key_value;
   Linear out;
+  bool has_residual;  // without it, the block's output replaces the stream
 };
 
 struct FeedForwardBlock {
@@ -89,7 +90,7 @@ class Decoder {
   void normalize(Norm norm, Rows in, Rows out) const;
   Rows input_of(const Linear& layer, Norm norm);
   Rows block_input(Norm norm, const Linear& first);
-  void add_block_output(Norm norm, const Linear& last, Rows rows);
+  void add_block_output(Norm norm, const Linear& last, Rows rows, Finish finish = Finish::add);
   void feed_forward(const FeedForwardBlock& block);
   template <class KeysOf>
   void attend(const AttentionBlock& block, Rows input, int64_t most_keys, const KeysOf& keys_of);

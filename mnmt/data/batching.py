@@ -32,19 +32,32 @@ class Selection:
     target_tokens: int  # with each </s>
 
 
+class Drawn(NamedTuple):
+    """A batch of the endless sequence."""
+
+    position: Position
+    selection: Selection
+
+
 def training_batches(
-    streams: Sequence[Stream], batch_tokens: int, temperature: float, seed: int, start: Position, denoising: float = 0
-) -> Iterator[tuple[Position, Selection]]:
-    """Batches without end, each with its position, beginning with the one at `start`."""
+    streams: Sequence[Stream],
+    batch_tokens: int,
+    temperature: float,
+    seed: int,
+    start: Position,
+    denoising: float = 0,
+    by_target: bool = False,
+) -> Iterator[Drawn]:
+    """Batches without end, beginning with the one at `start`. With `by_target`, each has one target language."""
     shares = stream_shares(streams, temperature, denoising) * min(WINDOW, sum(map(len, streams)))
     window, skip = start
     while True:
         drawn = _draw_window(streams, shares, seed, window)
         rng = np.random.default_rng((seed, window))
-        batches = _cut(streams, drawn, batch_tokens, rng)
+        batches = _cut(streams, drawn, batch_tokens, rng, by_target)
         order = rng.permutation(len(batches))
         for place in range(len(batches))[skip:]:
-            yield Position(window, place), batches[order[place]]
+            yield Drawn(Position(window, place), batches[order[place]])
         window += 1
         skip = 0
 
@@ -85,7 +98,11 @@ def cut_by_tokens(lengths: Integers, batch_tokens: int) -> Iterator[slice]:
 
 
 def _cut(
-    streams: Sequence[Stream], drawn: list[Integers], batch_tokens: int, rng: np.random.Generator
+    streams: Sequence[Stream],
+    drawn: list[Integers],
+    batch_tokens: int,
+    rng: np.random.Generator,
+    by_target: bool = False,
 ) -> list[Selection]:
     """Sorts the pairs `drawn` from each stream by length, and cuts them into batches."""
     owners = np.repeat(np.arange(len(streams)), [len(rows) for rows in drawn])  # each pair's stream
@@ -94,9 +111,12 @@ def _cut(
     source, target = np.concatenate(lengths, axis=1)
     longer = np.maximum(source, target) + 2  # the tag and </s>; the copy's source is as long as the target
     order = np.lexsort((rng.random(len(pairs)), longer))  # ties at random, so that a batch mixes directions
-    monolingual = _monolingual(streams)[owners[order]]
+    # A batch is of one task, since denoising has no second pass.
+    tasks = [(isinstance(stream, TextStream), stream.target if by_target else "") for stream in streams]
     batches = []
-    for task in (order[~monolingual], order[monolingual]):  # a batch is of one task: denoising has no second pass
+    for kind in sorted(set(tasks)):
+        is_of_kind = np.array([each == kind for each in tasks])  # [streams]
+        task = order[is_of_kind[owners[order]]]
         for run in cut_by_tokens(longer[task], batch_tokens):
             rows = task[run]
             target_tokens = int(target[rows].sum()) + len(rows)

@@ -43,6 +43,13 @@ def _check_column(column: str | int) -> str | int:
     return column
 
 
+def _check_part(part: str) -> str:
+    match = re.fullmatch(r"([1-9][0-9]{0,8})/([1-9][0-9]{0,8})", part)
+    if not match or int(match[1]) > int(match[2]):
+        raise ValueError('a part is written as "2/3", for the second of every three pairs')
+    return part
+
+
 def _each_side(value: Any, pair: str) -> list[Any]:
     """What `files` or `columns` gives each language of a pair, with the placeholders filled in."""
     first, second = pair.split("-")
@@ -82,6 +89,7 @@ class Corpus(Settings):
     columns: str | list[Column] | dict[str, Column] | None = None
     quoting: Quoting | None = None  # a version 2 recipe has "detect" in place of None
     delimiter: str | None = Field(default=None, pattern='^[^"\r\n ]$')
+    part: Annotated[str, AfterValidator(_check_part)] = "1/1"  # "2/3" is the second of every three pairs
     both_ways: bool = True
     name: Name | None = None  # a stage chooses corpora by it, and test sets of different names are scored apart
     weight: PositiveFloat = 1.0
@@ -156,6 +164,7 @@ class Corpus(Settings):
             weight=self.weight,
             key=key,
             layout=layout,
+            part=self.part,
         )
 
     @property
@@ -243,6 +252,7 @@ class Bitext:
     weight: float = 1.0
     key: _Key | None = None  # the one that named its files. None: "tsv" for one file, and "files" for two
     layout: Layout = Layout()  # noqa: RUF009, since it is frozen
+    part: str = "1/1"  # of each shard
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         for shard in self.shards():
@@ -261,6 +271,10 @@ class Bitext:
 
     def rows(self) -> Iterator[Row]:
         """The pairs of a bitext that is one shard."""
+        which, of = map(int, self.part.split("/"))
+        return itertools.islice(self._every_row(), which - 1, None, of)
+
+    def _every_row(self) -> Iterator[Row]:
         if self._is_aligned:
             columns = self.layout.columns or (None, None)
             firsts, seconds = map(read_sentences, self.paths, self.languages, columns)

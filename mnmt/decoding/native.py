@@ -46,7 +46,9 @@ def _layer(packer: cpu.Packer, layer: Any) -> cpu.Layer:
         return packer.linear(weight, linear.bias[outputs])
 
     def attention(block: Block, query: cpu.Linear, key_value: cpu.Linear) -> cpu.Attention:
-        return cpu.Attention(norm=_norm(packer, block.norm), query=query, key_value=key_value, out=packed(block.out))
+        norm = _norm(packer, block.norm)
+        out = packed(block.out)
+        return cpu.Attention(norm=norm, query=query, key_value=key_value, out=out, has_residual=block.has_residual)
 
     qkv = layer.attention.qkv
     width = qkv.in_features

@@ -36,6 +36,8 @@ def specification(network: Any, pieces: list[str], never_output: list[int]) -> A
     ctranslate2 = import_extra("ctranslate2", "export")
     network.requires_grad_(False)  # or its weights have no .numpy()
     settings = network.settings
+    if settings.dispos:
+        raise MnmtError(f"the model has dispos = {settings.dispos}, but every layer of CTranslate2 has its residual")
     spec = ctranslate2.specs.TransformerSpec.from_config(
         (settings.encoder_layers, settings.decoder_layers),
         settings.heads,

@@ -35,11 +35,14 @@ class ModelSettings(Settings):
     embedding_norm: bool = False
     output_bias: bool = False
     tags: Scheme = "target"
+    dispos: NonNegativeInt = 0  # the encoder layer, from 1, with no residual around its self-attention. 0: none
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSettings":
         if self.width % self.heads != 0 or self.width % 2 != 0:
             raise ValueError(f"width = {self.width} must be even, and a multiple of heads = {self.heads}")
+        if self.dispos > self.encoder_layers:
+            raise ValueError(f"dispos = {self.dispos} must be one of the {self.encoder_layers} encoder_layers, or 0")
         return self
 
 
@@ -59,6 +62,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings, inputs: int) -> None:
         super().__init__()
         self.settings = settings
+        self.has_residual = True
         self.norm = nn.LayerNorm(settings.width)
         self.out = Linear(inputs, settings.width)
 
@@ -180,6 +184,8 @@ class Transformer(nn.Module):
         self.backends = Backends()
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
+        if settings.dispos:
+            cast(EncoderLayer, self.encoder[settings.dispos - 1]).attention.has_residual = False
         self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.decoder_layers))
         self.encoder_norm = _last_norm(settings)
         self.decoder_norm = _last_norm(settings)
@@ -281,7 +287,7 @@ class Transformer(nn.Module):
         x, stream = join(0, x, bias=None, residual=None)
         for site, (block, branch) in enumerate(branches, 1):
             x = linear(branch(x), block.out.weight)  # `join` adds the bias
-            x, stream = join(site, x, bias=block.out.bias, residual=stream)
+            x, stream = join(site, x, bias=block.out.bias, residual=stream if block.has_residual else None)
         return x
 
 

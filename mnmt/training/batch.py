@@ -17,10 +17,9 @@ from mnmt.training.shapes import Shape
 
 
 class Group(NamedTuple):
-    """Passes that are alike in `gradient` and `decodes`, and so go through the network together."""
+    """Passes that differ only in what they read, and so go through the network together."""
 
-    names: tuple[str, ...]
-    gradient: bool
+    passes: dict[str, Pass]
     source: Packed
     previous: Packed | None  # the decoder's prefix and y. None if they do not decode
     target: Tensor  # what each row of `previous` is to predict
@@ -36,6 +35,7 @@ class Batch(NamedTuple):
     groups: tuple[Group, ...]
     tokens: Tensor  # its target tokens, in float64
     share: Tensor  # what its loss is multiplied by: 1 / the target tokens of the whole update
+    target_tag: int  # of its first pair. It is for the host alone, as a graph would freeze it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Passes:
         self.objective = objective
         self.passes = objective.passes()
         self.sentences = len(examples)
+        self.target_tag = examples[0].target_tag
         self.tokens = sum(len(example.y) + 1 for example in examples)  # to predict, with each </s>
         self.prefix_length = len(decoder_prefix(scheme, 0))
         self.texts = [_read(examples, each, scheme) for each in self.passes.values()]
@@ -79,15 +80,17 @@ class Passes:
 
     def batch(self, shape: Shape, normalizer: float, dropout: np.random.Generator | None = None) -> Batch:
         """The tensors, on the CPU. `normalizer` is the target tokens of the whole update."""
-        alike: dict[tuple[bool, bool], list[int]] = {}  # the passes' numbers, by `gradient` and `decodes`
+        alike: dict[tuple[bool, ...], list[int]] = {}  # the passes' numbers
         for number, each in enumerate(self.passes.values()):
-            alike.setdefault((each.gradient, each.decodes), []).append(number)
+            kind = (each.gradient, each.decodes, each.memory is None, each.trains_decoder)
+            alike.setdefault(kind, []).append(number)
         return Batch(
             objective=self.objective,
             shape=shape,
             groups=tuple(self._group(numbers, shape, dropout) for numbers in alike.values()),
             tokens=torch.from_numpy(np.array(self.tokens, np.float64)),
             share=torch.from_numpy(np.array(1 / normalizer, np.float32)),
+            target_tag=self.target_tag,
         )
 
     def _group(self, numbers: list[int], shape: Shape, dropout: np.random.Generator | None) -> Group:
@@ -105,8 +108,7 @@ class Passes:
         source = packed([text.sources for text in texts], source_rows)
         previous = packed([text.previous for text in texts], target_rows) if kind.decodes else None
         return Group(
-            names=names,
-            gradient=kind.gradient,
+            passes={name: self.passes[name] for name in names},
             source=source,
             previous=previous,
             target=self._targets(previous),

@@ -11,6 +11,7 @@ from mnmt.data.batching import Position
 from mnmt.errors import MnmtError
 from mnmt.model.folder import Model
 from mnmt.settings import Settings, validate
+from mnmt.training.methods.chosen import Methods
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.stage import Stage
 
@@ -86,11 +87,13 @@ class Header(Settings):
     origin: Origin = Origin()
 
 
-def save(folder: Path, model: Model, optimizer: Optimizer, progress: Progress, origin: Origin) -> None:
-    """Replaces the checkpoint in `folder` with the weights, the optimizer's state and the progress."""
+def save(
+    folder: Path, model: Model, optimizer: Optimizer, methods: Methods, progress: Progress, origin: Origin
+) -> None:
+    """Replaces the checkpoint in `folder` with the weights, the progress, and the other parts' state."""
     header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.loss_scale.state(), origin=origin)
     weights = {_WEIGHT + name: weight for name, weight in model.network.state_dict().items()}
-    tensors = weights | optimizer.moments()
+    tensors = weights | optimizer.moments() | methods.state()
     storage.write_tensors(folder / FILE_NAME, tensors, storage.stamp("checkpoint", header.model_dump()))
 
 
@@ -109,11 +112,12 @@ def read_header(folder: Path) -> Header | None:
     return validate(Header, values, path)
 
 
-def restore(folder: Path, model: Model, optimizer: Optimizer) -> None:
-    """Loads the checkpoint of a stage that has begun into `model` and `optimizer`."""
+def restore(folder: Path, model: Model, optimizer: Optimizer, methods: Methods) -> None:
+    """Loads the checkpoint of a stage that has begun into `model`, `optimizer` and `methods`."""
     header = read_header(folder)
     assert header is not None
     tensors = storage.read_tensors(folder / FILE_NAME)
     weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
     model.set_weights(weights, folder / FILE_NAME)
     optimizer.restore(tensors, header.progress.update, header.scaler)
+    methods.restore(tensors, saved_with=header.stage)

@@ -3,16 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from mnmt.data.batching import Position, Selection, training_batches
+from mnmt.data.batching import Drawn, Position, training_batches
 from mnmt.data.prepared import Stream
 from mnmt.model.folder import Model
-from mnmt.training import objectives
+from mnmt.training import objectives, terms
 from mnmt.training.batch import Batch, Passes
-from mnmt.training.examples import is_monolingual, read_examples
+from mnmt.training.examples import is_monolingual, read_pairs, with_noise
+from mnmt.training.methods._base import Method
 from mnmt.training.objectives._base import Objective
 from mnmt.training.shapes import Shape, Shapes
 from mnmt.training.stage import Stage
@@ -30,30 +30,36 @@ class TrainingSet:
     temperature: float
 
 
-class _Drawn(NamedTuple):
-    position: Position
-    selection: Selection
-
-
 class Feed:
     """A batch's dropout and noise follow from its position, and not from which rank has it, or from a restart."""
 
     def __init__(
-        self, text: TrainingSet, model: Model, stage: Stage, world: World, *, start: Position, longest_unpadded: int
+        self,
+        text: TrainingSet,
+        model: Model,
+        stage: Stage,
+        world: World,
+        *,
+        start: Position,
+        longest_unpadded: int,
+        methods: Sequence[Method] = (),
     ) -> None:
         self.text = text
         self.model = model
         self.stage = stage
         self.world = world
         self.longest_unpadded = longest_unpadded
+        self.methods = methods
         self.position = start  # of the next batch
         self._upcoming = self._draw_from(start)
-        self._translating = objectives.named(stage.objective)(stage)
-        self._denoising = objectives.named(objectives.DEFAULT)(stage)
+        self._translating = terms.objective_with_terms(stage.objective, stage)
+        self._denoising = terms.objective_with_terms(objectives.DEFAULT, stage)
         self._shapes = self._fit_shapes()
 
     def next_update(self) -> list[Batch]:
         """Every rank walks the same sequence and takes its share, so all know the token count without asking."""
+        for method in self.methods:
+            method.before_update(self._draw_from(self.position))
         everyones = list(itertools.islice(self._upcoming, self.stage.accumulate * self.world.size))
         last = everyones[-1].position
         self.position = Position(window=last.window, batch=last.batch + 1)
@@ -79,26 +85,32 @@ class Feed:
             needs[passes.objective].append(passes.least_shape(self.longest_unpadded))
         return {objective: Shapes(sample, self.stage.batch_tokens) for objective, sample in needs.items()}
 
-    def _draw_from(self, start: Position) -> Iterator[_Drawn]:
-        batches = training_batches(
+    def _draw_from(self, start: Position) -> Iterator[Drawn]:
+        return training_batches(
             self.text.streams,
             batch_tokens=self.stage.batch_tokens,
             temperature=self.text.temperature,
             seed=self.text.seed,
             start=start,
             denoising=self.stage.denoising,
+            by_target=any(method.batches_by_target for method in self.methods),
         )
-        return itertools.starmap(_Drawn, batches)
 
-    def _seed(self, drawn: _Drawn) -> int:
+    def _seed(self, drawn: Drawn) -> int:
         return int(np.random.SeedSequence((self.text.seed, *drawn.position)).generate_state(1)[0])
 
-    def _passes(self, drawn: _Drawn, reverse: bool = False) -> Passes:
+    def _passes(self, drawn: Drawn, reverse: bool = False) -> Passes:
         streams = self.text.streams
-        examples = read_examples(streams, drawn.selection, self.model, self.stage.noise, self._seed(drawn))
+        seed = self._seed(drawn)
+        examples = read_pairs(streams, drawn.selection, self.model.vocabulary, seed)
+        for method in self.methods:
+            examples = method.rewrite(examples, drawn.position, np.random.default_rng((seed, 2)))
+        objective = self._translating
+        if is_monolingual(streams, drawn.selection):
+            objective = self._denoising
+            examples = with_noise(examples, self.model, self.stage.noise, seed)
         if reverse:
             examples.reverse()
-        objective = self._denoising if is_monolingual(streams, drawn.selection) else self._translating
         return Passes(examples, objective, self.model.card.model.tags)
 
     def _batch(self, passes: Passes, *, normalizer: int, seed: int) -> Batch:

@@ -1,11 +1,14 @@
 """Takes a batch's passes through the network, and hands their states to its objective."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
+
 import torch
 from torch import Tensor
 
 from mnmt.model.transformer import Transformer
 from mnmt.training.batch import Batch, Group
-from mnmt.training.objectives._base import IGNORED, OutputLayer, Result, States
+from mnmt.training.objectives._base import IGNORED, OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
 
 
@@ -28,20 +31,26 @@ def forward(network: Transformer, output: OutputLayer, batch: Batch) -> Result:
     """The batch's loss, summed over its target tokens."""
     states: dict[str, States] = {}
     for group in batch.groups:
-        with torch.set_grad_enabled(group.gradient and torch.is_grad_enabled()):
-            states |= group_states(network, group)
+        states |= group_states(network, group, earlier=states)
     return batch.objective(states, output)
 
 
-def group_states(network: Transformer, group: Group) -> dict[str, States]:
+def group_states(network: Transformer, group: Group, earlier: Mapping[str, States] | None = None) -> dict[str, States]:
     """Runs a group's passes as one batch, and splits the states up again by pass."""
-    memory = network.encode(group.source, network.product_dtype)
-    decoded = memory[:0]  # no rows, for passes that only encode
-    if group.previous is not None:
-        decoded = network.decode(group.previous, memory, group.source)
+    kind = next(iter(group.passes.values()))
+    with torch.set_grad_enabled(kind.gradient and torch.is_grad_enabled()):
+        if kind.memory is None:
+            memory = network.encode(group.source, network.product_dtype)
+        else:
+            assert earlier is not None
+            memory = torch.cat([_borrowed(each, earlier) for each in group.passes.values()])
+        decoded = memory[:0]  # no rows, for passes that only encode
+        if group.previous is not None:
+            with contextlib.nullcontext() if kind.trains_decoder else _as_constants(network):
+                decoded = network.decode(group.previous, memory, group.source)
 
     layout = group.source.sentences
-    sentences = len(layout.spans) // len(group.names)  # of each pass
+    sentences = len(layout.spans) // len(group.passes)  # of each pass
     encoders = _split(memory, group.source_rows)
     owners = _split(layout.owners, group.source_rows)
     decoders = _split(decoded, group.target_rows)
@@ -54,8 +63,28 @@ def group_states(network: Transformer, group: Group) -> dict[str, States]:
             decoder=decoders[i],
             target=targets[i],
         )
-        for i, name in enumerate(group.names)
+        for i, name in enumerate(group.passes)
     }
+
+
+def _borrowed(borrower: Pass, earlier: Mapping[str, States]) -> Tensor:
+    """Both passes have the same sources, and so the same rows."""
+    assert borrower.memory is not None
+    memory = earlier[borrower.memory].encoder
+    return memory.detach() if borrower.detach_memory else memory
+
+
+@contextlib.contextmanager
+def _as_constants(network: Transformer) -> Iterator[None]:
+    """What is computed within it gives the parameters no gradient, and its backward skips those products."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 def _split(rows: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:

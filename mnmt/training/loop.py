@@ -11,6 +11,7 @@ from mnmt.training import checkpoint, snapshots, stage_folder, startup
 from mnmt.training.feed import Feed, TrainingSet
 from mnmt.training.journal import Journal
 from mnmt.training.memory import explaining_memory
+from mnmt.training.methods.chosen import Methods
 from mnmt.training.optimizer import Status
 from mnmt.training.stage import Stage
 from mnmt.training.stopping import StopSignals
@@ -31,6 +32,7 @@ class StageTrainer:
         *,
         training_set: TrainingSet,
         validator: Validator,
+        methods: Methods,
         origin: checkpoint.Origin,
     ) -> None:
         self.stage = stage
@@ -42,6 +44,9 @@ class StageTrainer:
         self.origin = origin
         self.dtype = choose_dtype(stage.precision, world.device)
         self.updater = Updater(model.network.to(world.device), stage, self.dtype)
+        self.methods = methods
+        for method in methods.all:
+            method.attach(model, self.updater)
         self.journal = Journal(folder, world)
         self.signals = StopSignals(world)
         self.stored = checkpoint.read_header(folder)
@@ -73,6 +78,7 @@ class StageTrainer:
             self.world,
             start=self.progress.position,
             longest_unpadded=startup.longest_unpadded(self.updater.weights.network.backends),
+            methods=self.methods.all,
         )
 
     # Before the first update
@@ -140,6 +146,8 @@ class StageTrainer:
     def _train(self) -> None:
         stage = self.stage
         progress = self.progress
+        for method in self.methods.all:
+            method.start()
         with self.world.together(), explaining_memory(stage):
             feed = self.feed()
             startup.start_graphs(self.updater, feed.two_of_one_shape, rewind=self._restore)
@@ -176,7 +184,7 @@ class StageTrainer:
         progress = self.progress
         while True:
             for update in range(progress.update + 1, goal + 1):
-                self.updater.update(feed.next_update(), self.world)
+                self.updater.update(feed.next_update(), self.world, self.methods.all)
                 show(update)
                 self.signals.poll()
                 if self.signals.must_stop:
@@ -215,8 +223,8 @@ class StageTrainer:
             self.validator.check_finite(self.model, self.updater, self.world, update=progress.update)
         with self.world.together():
             if self.world.leads:
-                checkpoint.save(self.folder, self.model, self.updater.optimizer, progress, self.origin)
+                checkpoint.save(self.folder, self.model, self.updater.optimizer, self.methods, progress, self.origin)
                 stage_folder.drop_beaten_snapshots(self.folder, self.stage, progress)
 
     def _restore(self) -> None:
-        checkpoint.restore(self.folder, self.model, self.updater.optimizer)
+        checkpoint.restore(self.folder, self.model, self.updater.optimizer, self.methods)

@@ -100,8 +100,22 @@ class Recipe(Settings):
                 if not getattr(self.data, key):
                     raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
             _check_corpora(stage, self.data, f"stages.{name}")
+            _check_methods(stage, self.data, f"stages.{name}")
             earlier.append(name)
         return self
+
+    def seed_of(self, name: str) -> int:
+        """The seed of a stage."""
+        own = self.stages[name].seed
+        return self.seed if own is None else own
+
+    def model_of(self, name: str) -> ModelSettings:
+        """The architecture of a stage. A stage's `dispos` holds for those that start from it too."""
+        stage = self.stages[name]
+        settings = self.model if stage.start_from is None else self.model_of(stage.start_from)
+        if stage.dispos is None:
+            return settings
+        return validate(ModelSettings, settings.model_dump() | {"dispos": stage.dispos}, f"stages.{name}")
 
     @model_validator(mode="after")
     def _check_criss(self) -> "Recipe":
@@ -117,6 +131,7 @@ class Recipe(Settings):
         origin = self.criss.training.start_from
         if origin is not None and origin not in self.stages:
             raise ValueError(f"criss.training.start_from = {origin!r} is not a stage")
+        _check_methods(self.criss.training, self.data, "criss.training")
         return self
 
 
@@ -130,6 +145,24 @@ def _check_corpora(stage: Stage, data: DataSettings, table: str) -> None:
             f"{table}.corpora has {unknown[0]!r}, which is not the name of a corpus in {places} "
             f"({', '.join(sorted(known)) or 'none has a name'})"
         )
+
+
+def _check_methods(stage: Stage, data: DataSettings, table: str) -> None:
+    """What a method needs of [data]."""
+    if stage.projection:
+        held_out = stage.projection.corpus
+        names = {corpus.name for corpus in data.valid}
+        if held_out not in names:
+            raise ValueError(f"{table}.projection.corpus = {held_out!r} is not the name of a corpus in data.valid")
+        if held_out in stage.corpora or names.isdisjoint(stage.corpora):
+            raise ValueError(
+                f"{table} is steered by the corpus {held_out!r}, which must not also choose its best model. "
+                f"Name another corpus of data.valid in {table}.corpora, and not this one"
+            )
+    if stage.back_translation and stage.back_translation.monolingual_share and stage.denoising:
+        chosen = [corpus for corpus in data.monolingual if corpus.name in stage.corpora] or data.monolingual
+        if any(corpus.join != 1 for corpus in chosen):
+            raise ValueError(f"{table}.back_translation translates single sentences, so give data.monolingual join = 1")
 
 
 def _data_needed(stage: Stage) -> list[str]:
@@ -175,7 +208,7 @@ def _stored_recipe(file: Path, overrides: Sequence[str]) -> Recipe:
 def built_in_recipes() -> dict[str, Path]:
     """The files of the recipes that come with mnmt, by name."""
     folder = Path(__file__).parents[1] / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
 def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
@@ -228,9 +261,9 @@ def _keys_set(table: dict[str, Any]) -> list[str]:
 
 def _inherit(own: dict[str, Any], shared: dict[str, Any]) -> None:
     """Gives a stage's table the keys of [training] that it lacks. The tables within merge key by key."""
-    for table in ("noise", "validation"):
+    for table in ("noise", "validation", "terms", "substitution", "back_translation", "projection"):
         if isinstance(own.get(table), dict):
-            own[table] = shared.get(table, {}) | own[table]
+            own[table] = (shared.get(table) or {}) | own[table]
     for key, value in shared.items():
         own.setdefault(key, value)
 

@@ -20,6 +20,8 @@ from mnmt.training.adam import check_apex
 from mnmt.training.feed import TrainingSet
 from mnmt.training.lineage import Lineage, training_streams
 from mnmt.training.loop import StageTrainer
+from mnmt.training.methods._base import Setting
+from mnmt.training.methods.chosen import Methods
 from mnmt.training.recipe import Recipe
 from mnmt.training.sample import Sample
 from mnmt.training.stage import Stage
@@ -69,6 +71,8 @@ def train(
             validators = {name: _validator(lineage, name) for name in names}
             for name in names:
                 _check_stage(recipe.stages[name], out / name, recipe.model.dropout, processes)
+                if not stage_folder.has_finished(out / name):
+                    Methods(_setting(recipe, lineage, name, processes))
         for name in names:
             with contextlib.ExitStack() as lock:
                 with processes.together():
@@ -97,6 +101,8 @@ def with_initial_shape(recipe: Recipe) -> Recipe:
     positions = recipe.model.learned_positions
     if 0 < positions < recipe.data.max_length + 2:
         raise MnmtError(f"the model has {positions} positions, so data.max_length can be {positions - 2} at most")
+    for name in recipe.stages:
+        recipe.model_of(name)  # it raises for a layer that the model lacks
     return recipe
 
 
@@ -134,14 +140,15 @@ def _train_stage(recipe: Recipe, lineage: Lineage, name: str, validator: Validat
             )
         model = _first_model(recipe, lineage, name)
         if not stage_folder.is_only_a_model(folder):
-            streams = training_streams(stage, lineage.data)
+            setting = _setting(recipe, lineage, name, processes)
             trainer = StageTrainer(
                 stage,
                 folder,
                 model,
                 processes,
-                training_set=TrainingSet(streams, seed=recipe.seed, temperature=recipe.data.temperature),
+                training_set=TrainingSet(setting.streams, seed=setting.seed, temperature=recipe.data.temperature),
                 validator=validator,
+                methods=Methods(setting),
                 origin=lineage.origin(name),
             )
     if trainer:
@@ -152,14 +159,27 @@ def _train_stage(recipe: Recipe, lineage: Lineage, name: str, validator: Validat
             console.print(f"{name}: {_outcome(trainer)} is in {folder}")
 
 
+def _setting(recipe: Recipe, lineage: Lineage, name: str, processes: world.World) -> Setting:
+    stage = recipe.stages[name]
+    return Setting(
+        stage=stage,
+        folder=lineage.out / name,
+        data=lineage.data,
+        text_folder=recipe.data.folder,
+        streams=training_streams(stage, lineage.data),
+        seed=recipe.seed_of(name),
+        world=processes,
+    )
+
+
 def _first_model(recipe: Recipe, lineage: Lineage, name: str) -> Model:
     card = Card(
-        model=recipe.model,
+        model=recipe.model_of(name),
         max_length=recipe.data.max_length,
         directions=lineage.directions(name),
         decoding=recipe.decoding,
     )
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(recipe.seed_of(name))
     model = Model.new(card, lineage.data.vocabulary)
     lineage.set_first_weights(name, model)
     return model

@@ -18,6 +18,8 @@ from mnmt.devices import Precision
 from mnmt.model.folder import MAX_BEAM
 from mnmt.settings import Settings
 from mnmt.training import objectives
+from mnmt.training import terms as known_terms
+from mnmt.training.methods.settings import BackTranslationSettings, ProjectionSettings, SubstitutionSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Updates = Annotated[int, Field(ge=0, lt=2**63)]
@@ -66,6 +68,7 @@ class Stage(Settings):
     """One stretch of training, with an objective, an optimizer and a schedule of its own."""
 
     start_from: str | None = None
+    seed: int | None = Field(default=None, ge=0, lt=2**63)  # None: the recipe's
     corpora: list[str] = []  # the names of those to train and validate on. Empty: all
     objective: Annotated[str, AfterValidator(objectives.check_name)] = objectives.DEFAULT
     alpha: NonNegativeFloat | None = None  # None: the loss's own default
@@ -74,6 +77,13 @@ class Stage(Settings):
     smoothing: Literal["torch", "fairseq"] = "fairseq"
     denoising: float = Field(default=0.0, ge=0, le=1, strict=True)  # the share of examples that are monolingual
     noise: NoiseSettings = NoiseSettings()
+
+    terms: dict[Annotated[str, AfterValidator(known_terms.check_name)], NonNegativeFloat] = {}  # with their weights
+    contrastive_temperature: float = Field(default=0.1, ge=0.001)
+    substitution: SubstitutionSettings | None = None
+    back_translation: BackTranslationSettings | None = None
+    projection: ProjectionSettings | None = None
+    dispos: NonNegativeInt | None = None  # in place of the model's. None: that of the model that it starts from
 
     updates: Updates = Field(default=100_000, gt=0)
     batch_tokens: int = Field(default=4096, gt=0, le=2**24)
@@ -102,11 +112,13 @@ class Stage(Settings):
     @property
     def task(self) -> str:
         """What the stage trains, in words."""
-        if self.denoising == 1:
-            return "denoising"
+        parts = [self.objective] if self.denoising < 1 else []
         if self.denoising > 0:
-            return f"{self.objective} with denoising"
-        return self.objective
+            parts.append("denoising")
+        parts += [name for name, weight in self.terms.items() if weight]
+        parts += [key for key in ("back_translation", "substitution", "projection") if getattr(self, key)]
+        first, *others = parts
+        return f"{first} with {' and '.join(others)}" if others else first
 
     def scores_like(self, other: "Stage") -> bool:
         """Whether a score of the best model under the other stage's settings compares with one under these."""

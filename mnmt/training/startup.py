@@ -22,7 +22,7 @@ from mnmt_kernels.attention import check as attention_check
 from mnmt_kernels.attention import cpu as cpu_attention
 
 _GPU_ATTENTION = "mnmt_kernels.attention.gpu"  # it needs Triton
-_SAFE_SCALE = 2.0**7  # an update that overflows is skipped, and would show nothing
+SAFE_SCALE = 2.0**7  # an update that overflows is skipped, and would show nothing
 _COMPARED = 2**20  # of the weights, evenly spread
 # torch's attention sums in no fixed order, and Adam magnifies a gradient that is all rounding. A value that a capture
 # froze moves the results by a third or more.
@@ -96,7 +96,7 @@ def _two_updates(updater: Updater, first: Batch, second: Batch) -> list[Tensor]:
     alone = World(updater.graphs.device)  # each process checks its own card, and may come to its own verdict
     stride = 1 + len(updater.weights.values) // _COMPARED
     before = updater.weights.values[::stride].clone()
-    updater.optimizer.loss_scale.value.clamp_(max=_SAFE_SCALE)
+    updater.optimizer.loss_scale.value.clamp_(max=SAFE_SCALE)
     updater.update([first], alone)
     updater.update([second, first], alone)
     loss = updater.read_means(alone, updates=2)["loss"]

@@ -3,16 +3,18 @@
 Nothing here reads from the device. The same code runs on a CPU, eagerly on a GPU, and under a CUDA graph's capture.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 
 from mnmt.graphs import Graphs
 from mnmt.model.transformer import Transformer
-from mnmt.training import objectives
+from mnmt.training import objectives, terms
 from mnmt.training.batch import Batch
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.memory import explaining_memory
+from mnmt.training.methods._base import Method
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.stage import Stage
 from mnmt.training.weights import Weights
@@ -35,19 +37,22 @@ class Updater:
         self.optimizer = Optimizer(self.weights, stage, dtype)
         self.graphs = Graphs(network.device, warning=_WITHOUT_GRAPHS)
 
-        terms = (*objectives.named(objectives.DEFAULT).terms, *objectives.named(stage.objective).terms)
-        self._terms = list(dict.fromkeys(terms))
+        own_terms = terms.objective_with_terms(stage.objective, stage).terms
+        self._terms = list(dict.fromkeys((*objectives.named(objectives.DEFAULT).terms, *own_terms)))
         self._sum_names = ["loss", "tokens", *self._terms]
         # Both are in that order. An update's sums are pending until the optimizer has applied it, or skipped it.
         self._pending = torch.zeros(len(self._sum_names), dtype=torch.float64, device=network.device)
         self._totals = torch.zeros_like(self._pending)
 
-    def update(self, batches: Sequence[Batch], world: World) -> None:
+    def update(self, batches: Sequence[Batch], world: World, methods: Sequence[Method] = ()) -> None:
         """Queues one update on this rank's micro-batches. One whose gradient is not finite changes no weight."""
         # A rank that fails here must stop the others before they wait for its gradient.
         with world.together(), explaining_memory(self.stage):
             for batch in batches:
-                self.graphs.run((type(batch.objective), batch.shape), self._accumulate, batch)
+                with contextlib.ExitStack() as around:
+                    for method in methods:
+                        around.enter_context(method.around_backward(batch))
+                    self.graphs.run((batch.objective, batch.shape), self._accumulate, batch)
         with explaining_memory(self.stage):
             # Outside the graphs, since each rank meets new shapes, and so captures, at its own times.
             world.add_up(self.weights.gradient)
@@ -77,8 +82,8 @@ class Updater:
             name = type(batch.objective).__name__
             raise TypeError(f"{name} declares the terms {batch.objective.terms}, but returned {tuple(result.terms)}")
         nothing = torch.zeros_like(batch.tokens)  # a monolingual batch lacks the terms of the stage's objective
-        terms = [result.terms.get(name, nothing) for name in self._terms]
-        sums = torch.stack([result.loss * batch.share, batch.tokens, *terms]).detach()
+        values = [result.terms.get(name, nothing) for name in self._terms]
+        sums = torch.stack([result.loss * batch.share, batch.tokens, *values]).detach()
         self.weights.add_gradient(result.loss, batch.share * self.optimizer.loss_scale.value)
         self._pending += sums
 

@@ -45,7 +45,7 @@ SMALL = ["model.width=16", "model.ffn=16", "training.updates=1", "training.accum
         ("data.train.0.files=train.en", "needs {lang}"),
         ("data.train.5.files=x", "names no key"),
         ("training.plain=graphs", r'plain: .*such as \["a", "b"\]'),
-        ("stages.first.objective=simcut", "objective: Input should be one of 'ce', 'crossconst', 'rdrop'"),
+        ("stages.first.objective=simcut", "objective: Input should be one of .*'ce', 'crossconst', .*'rdrop'"),
         ("version=0", "version 0.*a whole number from 1"),
         ("version=3", "version 3"),
         ('stages.first.corpora=["news"]', "corpora has .news., which is not the name of a corpus in data.train or"),

@@ -26,6 +26,10 @@ class Pass(NamedTuple):
     read: Callable[[Example], Example] = lambda example: example  # what this pass makes of each pair
     gradient: bool = True  # False: it keeps no activations, and has no backward
     decodes: bool = True  # False: the encoder alone
+    # The name of an earlier pass with the same sources. This one then decodes against its states, and encodes nothing.
+    memory: str | None = None
+    detach_memory: bool = False  # True: no gradient goes back to that pass
+    trains_decoder: bool = True  # False: the gradient goes through the decoder, but to none of its parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,11 @@ class OutputLayer:
     weight: Tensor  # [vocabulary, width]
     options: Mapping[str, Any]  # for any `linear_` loss, which then returns its sum over the tokens, and its stats
 
+    def detached(self) -> "OutputLayer":
+        """The same layer, which gets no gradient."""
+        bias = self.options["bias"]
+        return OutputLayer(self.weight.detach(), {**self.options, "bias": None if bias is None else bias.detach()})
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -67,7 +76,7 @@ class Objective(abc.ABC):
     """Says which passes a batch takes through the network, and makes a loss of their states."""
 
     #: The names of its result's terms.
-    terms: ClassVar[tuple[str, ...]] = ("ce", "nll", "kl", "accuracy")
+    terms: tuple[str, ...] = ("ce", "nll", "kl", "accuracy")
     #: The keys of a stage that are there for it. A recipe that sets one for an objective without it is refused.
     keys: ClassVar[tuple[str, ...]] = ()
     #: Whether its passes differ in their dropout alone. The trainer then warns of a model that has none.
@@ -78,7 +87,11 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def passes(self) -> dict[str, Pass]:
-        """The passes that it needs, by the names under which it gets their states."""
+        """The passes that it needs, by the names under which it gets their states.
+
+        A stage's terms share these. So the pass that translates is called "translation", and one that reads the target
+        as its own source "copy".
+        """
 
     @abc.abstractmethod
     def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:

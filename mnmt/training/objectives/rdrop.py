@@ -13,14 +13,14 @@ class RDrop(Objective):
     needs_dropout = True
 
     def passes(self) -> dict[str, Pass]:
-        return {"first": Pass(), "second": Pass(gradient=not self.stage.stop_gradient)}
+        return {"translation": Pass(), "second": Pass(gradient=not self.stage.stop_gradient)}
 
     def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         loss, stats = linear_rdrop_loss(
-            states["first"].decoder,
+            states["translation"].decoder,
             states["second"].decoder,
             output.weight,
-            states["first"].target,
+            states["translation"].target,
             alpha=5.0 if self.stage.alpha is None else self.stage.alpha,
             detach_paired=self.stage.stop_gradient,
             **output.options,

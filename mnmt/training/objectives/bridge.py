@@ -1,0 +1,35 @@
+"""Two passes with one target: p from the true source, and q from the source that back-translation made for it.
+
+The loss is (CE(p) + CE(q)) / 2 + α·(KL(p‖q) + KL(q‖p)) / 2. Unlike plain back-translation, it gives up no true pair.
+"""
+
+from collections.abc import Mapping
+
+from mnmt.losses import linear_consistency_loss
+from mnmt.training.examples import Example
+from mnmt.training.objectives._base import Objective, OutputLayer, Pass, Result, States
+
+
+class Bridge(Objective):
+    """Both passes of a pair that was not rewritten read its true source, and differ in their dropout as in R-Drop."""
+
+    keys = ("alpha",)
+
+    def passes(self) -> dict[str, Pass]:
+        return {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}
+
+    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+        alpha = 0.25 if self.stage.alpha is None else self.stage.alpha
+        loss, stats = linear_consistency_loss(
+            states["translation"].decoder,
+            states["rewritten"].decoder,
+            output.weight,
+            states["translation"].target,
+            ce_weights=(0.5, 0.5),
+            kl_weights=(alpha / 2, alpha / 2),
+            **output.options,
+        )
+        return Result.of(loss, stats)
+
+
+OBJECTIVE = Bridge
