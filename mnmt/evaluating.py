@@ -8,7 +8,9 @@ import torch
 
 from mnmt.data.corpus import Bitext, find_bitexts
 from mnmt.data.vocabulary import Vocabulary
+from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
+from mnmt.evaluation import extras
 from mnmt.evaluation.decoder import Decoder, DecodingOptions
 from mnmt.evaluation.metrics import Scorer
 from mnmt.evaluation.outputs import Outputs
@@ -20,7 +22,7 @@ from mnmt.evaluation.sets import Task, choose_directions, choose_sets, name_sets
 from mnmt.evaluation.systems import Origin, System, find_baseline, find_systems
 from mnmt.evaluation.tokenizers import Tokenizers
 from mnmt.model.folder import model_files, read_card
-from mnmt.training import run_folder
+from mnmt.training import journal, run_folder
 from mnmt.training.recipe import load_recipe
 
 _Path = str | os.PathLike[str]
@@ -50,6 +52,9 @@ def evaluate(
     translations: _Path | None = None,
     json: _Path | None = None,
     output: _Path | Sequence[_Path] = (),
+    similarity: bool = False,
+    cost: bool = False,
+    beside: _Path | None = None,
 ) -> Evaluation:
     """Scores models in every direction of some test sets, as `mnmt evaluate` does, and writes the same files.
 
@@ -71,6 +76,8 @@ def evaluate(
         translations: a folder to save translations in and reuse them from, in place of one in each model's.
         json: write the scores to this file, and not into each model's folder.
         output: files for the tables, whose names end in .md, .csv, .tex or .txt.
+        similarity, cost: give the averages a column for similarity search, and for the time of a training update.
+        beside: a CSV file with more columns for the averages, such as a paper's figures. Its first names the systems.
     """
     systems = find_systems(_several(models), pivot, _origin)
     baseline_name = None if baseline is None else find_baseline(systems, baseline).name
@@ -85,7 +92,7 @@ def evaluate(
     else:
         bitexts = _from_recipe(recipe, _path(data), folders, valid)
     outputs = Outputs(json=_path(json), tables=[Path(path).expanduser() for path in _several(output)], valid=valid)
-    outputs.check(folders, inputs=_inputs(folders, bitexts, recipe))
+    outputs.check(folders, inputs=[*_inputs(folders, bitexts, recipe), _path(beside)])
     bitexts = choose_sets(name_sets(bitexts, "valid" if valid else "test"), _split_at_commas(sets))
     chosen = choose_directions(bitexts, patterns, trained=read_card(folders[0]).directions)
     tasks = read_tasks(bitexts, _translatable_by_all(systems, chosen))
@@ -101,6 +108,12 @@ def evaluate(
         precision=precision,
         translations=_path(translations),
     )
+    columns = []
+    if cost:
+        seconds = {system: list(map(journal.seconds_per_update, system.models)) for system in systems}
+        columns.append(extras.cost_column(seconds))
+    if beside is not None:
+        columns += extras.read_columns(Path(beside).expanduser(), systems)
 
     scored = []
     for system in systems:
@@ -111,7 +124,9 @@ def evaluate(
             outputs.add_model(model, scores, tasks)
             seeds.append(scores)
         scored.append(Scored(system, seeds))
-    return outputs.finish(compare(scored, baseline_name))
+    if similarity:
+        columns = [*extras.similarity_columns(systems, tasks, choose_device(device)), *columns]
+    return outputs.finish(compare(scored, baseline_name)._replace(extras=columns))
 
 
 def _from_patterns(patterns: Sequence[_Path], folder: Path, model: Path, directions: Sequence[str]) -> list[Bitext]:

@@ -62,6 +62,12 @@ def evaluate(
     translations: Annotated[
         Path | None, Option(help="Save and reuse translations here.  [default: MODEL/translations]")
     ] = None,
+    similarity: Annotated[bool, Option("--similarity", help="Add a column for similarity search.")] = False,
+    cost: Annotated[bool, Option("--cost", help="Add a column for the time of a training update.")] = False,
+    beside: Annotated[
+        Path | None,
+        Option(metavar="CSV", help="Add this file's columns, such as a paper's figures, by the rows' names."),
+    ] = None,
     beam: Beam = None,
     length_penalty: LengthPenalty = None,
     max_output: MaxOutput = None,
@@ -97,6 +103,9 @@ def evaluate(
         translations=translations,
         json=json_path,
         output=output or (),
+        similarity=similarity,
+        cost=cost,
+        beside=beside,
     )
     typer.echo(evaluation.tables(kind).encode(), nl=False)  # UTF-8, whatever the locale
     for path in evaluation.files:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from mnmt.evaluation import significance
+from mnmt.evaluation.extras import Extra
 from mnmt.evaluation.results import Comparison, Figure, Result, Scored
 from mnmt.evaluation.scores import METRICS, Scores
 from mnmt.evaluation.sets import SUPERVISED, ZERO_SHOT
@@ -24,9 +25,11 @@ def tables(comparison: Comparison) -> Iterator[Table]:
         for suffix, results in by_suffix.items():
             yield from (_matrix(TITLES[metric] + suffix, results, metric) for metric in METRICS)
             yield _group_averages(f"Averages{suffix}", results)
+            if extras := comparison.extras_of(results[0].test_set):
+                yield _extras_alone(f"Other figures{suffix}", extras, comparison.systems)
         return
     for suffix, results in by_suffix.items():
-        yield _summary(f"Averages{suffix}", results, comparison.systems)
+        yield _summary(f"Averages{suffix}", results, comparison.systems, comparison.extras_of(results[0].test_set))
     for suffix, results in by_suffix.items():
         for metric, group in itertools.product(METRICS, (ZERO_SHOT, SUPERVISED)):
             if directions := [result for result in results if result.group == group and result.direction != group]:
@@ -42,6 +45,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield f"* zero-shot, through {first.pivot}" if first.pivot else "* zero-shot"
     if any(result.wrong_language.mean is None for result in comparison.results):
         yield "A dash stands where the language identifier cannot tell. Averages leave those directions out."
+    yield from dict.fromkeys(extra.note for extra in comparison.extras if extra.note)
     yield from _decoding_notes(comparison.systems)
     yield from _signatures(first)
 
@@ -109,7 +113,7 @@ def _group_averages(title: str, results: Sequence[Result]) -> Table:
     return Table(title, ["Directions", *TITLES.values()], rows)
 
 
-def _summary(title: str, results: Sequence[Result], systems: Sequence[Scored]) -> Table:
+def _summary(title: str, results: Sequence[Result], systems: Sequence[Scored], extras: Sequence[Extra]) -> Table:
     headings = []
     columns = []
     for group in dict.fromkeys(result.group for result in results):
@@ -117,7 +121,18 @@ def _summary(title: str, results: Sequence[Result], systems: Sequence[Scored]) -
         for metric in METRICS if group == ZERO_SHOT else ("bleu", "chrf"):
             headings.append(f"{group.capitalize()} BLEU" if metric == "bleu" else TITLES[metric])
             columns.append(_column(averages, systems, metric))
+    headings += [extra.title for extra in extras]
+    columns += map(_extra_column, extras)
     return Table(title, ["Model", *headings], _rows(systems, columns))
+
+
+def _extras_alone(title: str, extras: Sequence[Extra], systems: Sequence[Scored]) -> Table:
+    columns = list(map(_extra_column, extras))
+    return Table(title, ["Model", *(extra.title for extra in extras)], _rows(systems, columns))
+
+
+def _extra_column(extra: Extra) -> dict[str, Cell]:
+    return {name: Cell(value if isinstance(value, str) else written(value)) for name, value in extra.cells.items()}
 
 
 def _by_direction(title: str, results: Sequence[Result], systems: Sequence[Scored], metric: str) -> Table:

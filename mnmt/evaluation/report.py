@@ -52,7 +52,7 @@ class Evaluation:
     def tables(self, format: str = "text") -> str:
         """The tables and their notes, as "text", "markdown" or "latex". "csv" is one table of unrounded figures."""
         if format == "csv":
-            return _csv(self.results)
+            return _csv(self._comparison)
         tables = list(layout.tables(self._comparison))
         notes = list(layout.notes(self._comparison))
         if format == "text":
@@ -81,8 +81,8 @@ def format_of(path: Path) -> str:
     return FORMATS[path.suffix.lower()]
 
 
-def _csv(results: Sequence[Result]) -> str:
-    rows = list(map(_csv_row, results))
+def _csv(comparison: Comparison) -> str:
+    rows = [_csv_row(result) | _csv_extras(result, comparison) for result in comparison.results]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -103,6 +103,14 @@ def _csv_row(result: Result) -> dict[str, object]:
         row |= {metric: figure.mean, f"{metric}_sd": figure.sd, f"{metric}_p_value": figure.p_value}
     del row["wrong_language_p_value"]  # it is never tested
     return row
+
+
+def _csv_extras(result: Result, comparison: Comparison) -> dict[str, object]:
+    """They are of a system and a test set, so all of its rows repeat them."""
+    cells = {extra.title: extra.cells.get(result.system) for extra in comparison.extras_of(result.test_set)}
+    return {
+        f"extra: {title}": _no_formula(value) if isinstance(value, str) else value for title, value in cells.items()
+    }
 
 
 def _no_formula(name: str) -> str:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from mnmt.evaluation.extras import Extra
 from mnmt.evaluation.scores import DirectionScore, Scores, mean_of
 from mnmt.evaluation.sets import group_of
 from mnmt.evaluation.significance import PairedBootstrap
@@ -54,6 +55,11 @@ class Comparison(NamedTuple):
     systems: Sequence[Scored]
     baseline: str | None
     results: Sequence[Result]
+    extras: Sequence[Extra] = ()
+
+    def extras_of(self, test_set: str) -> list[Extra]:
+        """The further columns of that set's averages."""
+        return [extra for extra in self.extras if extra.test_set in (None, test_set)]
 
     @property
     def is_one_model(self) -> bool:

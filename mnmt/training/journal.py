@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import time
 from pathlib import Path
@@ -12,7 +13,13 @@ from mnmt.terminal import console
 from mnmt.world import World
 
 FILE_NAME = "log.jsonl"
-_NOT_PRINTED = {"ce", "learning_rate", "gradient_norm", "loss_scale"}  # to keep the terminal's lines short
+_NOT_PRINTED = {
+    "ce",
+    "learning_rate",
+    "gradient_norm",
+    "loss_scale",
+    "seconds_per_update",
+}  # to keep the terminal's lines short
 
 
 def read(folder: Path) -> list[dict[str, Any]]:
@@ -27,6 +34,16 @@ def read(folder: Path) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):
             entries.append(json.loads(line))
     return [entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("update"), int)]
+
+
+def seconds_per_update(folder: Path) -> float | None:
+    """The mean over a stage's training, without its validations and checkpoints. None if the log does not have it."""
+    timed = [entry for entry in read(folder) if "seconds_per_update" in entry]
+    if not timed:
+        return None
+    # Each entry is the mean since the one before, and the last may stand for fewer updates.
+    spans = [entry["update"] - before["update"] for before, entry in itertools.pairwise([{"update": 0}, *timed])]
+    return sum(span * entry["seconds_per_update"] for span, entry in zip(spans, timed, strict=True)) / sum(spans)
 
 
 class Journal:

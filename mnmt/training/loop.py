@@ -203,6 +203,7 @@ class StageTrainer:
         values["gradient_norm"] = status.gradient_norm
         values["loss_scale"] = status.loss_scale
         values["tokens_per_second"] = values.pop("tokens") / seconds
+        values["seconds_per_update"] = seconds / updates
         self.journal.record("train", self.progress.update, values)
 
     def _measure(self) -> dict[str, float]:
