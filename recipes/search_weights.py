@@ -1,6 +1,6 @@
 """Chooses the main weight of each method in multi30k-methods.toml.
 
-Each method gets three short runs from the stage `pretrained`, which must have been trained. The best has the highest
+Each method gets a few short runs from the stage `pretrained`, which must have been trained. The best has the highest
 validation BLEU over all twelve directions.
 """
 
@@ -18,11 +18,12 @@ class Search(NamedTuple):
 
 
 SEARCHES = {
+    "augmented": Search("alpha", (0.25, 0.5, 1)),
     "bridge": Search("alpha", (0, 0.25, 1)),
-    "back_translation": Search("back_translation.share", (0.25, 0.5, 0.75)),
+    "back_translation": Search("back_translation.share", (0.25, 0.5, 0.75, 1.0)),
     "crossconst": Search("alpha", (0.1, 0.25, 0.6)),
-    "sr_alignment": Search("terms.alignment", (0.3, 1, 3)),
-    "kl_softmax": Search("alpha", (0.25, 1, 4)),
+    "sr_alignment": Search("terms.alignment", (0.3, 1, 3, 10)),
+    "kl_softmax": Search("alpha", (0.1, 0.25, 1, 4)),
     "contrastive": Search("terms.contrastive", (0.1, 0.3, 1)),
     "dae": Search("denoising", (0.1, 0.25, 0.5)),
     "ot_at": Search("terms.transport", (0.04, 0.13, 0.4)),

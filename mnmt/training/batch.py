@@ -62,8 +62,8 @@ class Passes:
         self.objective = objective
         self.passes = objective.passes()
         self.sentences = len(examples)
-        self.target_tag = examples[0].target_tag
-        self.tokens = sum(len(example.y) + 1 for example in examples)  # to predict, with each </s>
+        self.target_tag = examples[0].as_drawn().target_tag
+        self.tokens = sum(len(example.as_drawn().y) + 1 for example in examples)  # to predict, with each </s>
         self.prefix_length = len(decoder_prefix(scheme, 0))
         self.texts = [_read(examples, each, scheme) for each in self.passes.values()]
 

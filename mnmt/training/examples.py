@@ -20,7 +20,7 @@ class Example(NamedTuple):
     x: Any  # the source's pieces, without a tag or </s>
     y: Any  # the target's
     seed: int = 0  # for a pass that draws random numbers. It is the same in all passes
-    drawn: "Example | None" = None  # the pair as the corpus has it, if a method has given it another source
+    drawn: "Example | None" = None  # the pair as the corpus has it, if a method has rewritten it
 
     @property
     def is_monolingual(self) -> bool:
@@ -32,12 +32,16 @@ class Example(NamedTuple):
         return self._replace(source_tag=self.target_tag, x=self.y)
 
     def as_drawn(self) -> "Example":
-        """With its true source."""
+        """As the corpus has it."""
         return self.drawn or self
 
     def with_source(self, x: Any, source_tag: int) -> "Example":
         """With a source that a method has made."""
         return self._replace(source_tag=source_tag, x=x, drawn=self.as_drawn())
+
+    def with_target(self, y: Any, target_tag: int) -> "Example":
+        """With a target that a method has made."""
+        return self._replace(target_tag=target_tag, y=y, drawn=self.as_drawn())
 
 
 def is_monolingual(streams: Sequence[Stream], selection: Selection) -> bool:

@@ -159,6 +159,12 @@ def _check_methods(stage: Stage, data: DataSettings, table: str) -> None:
                 f"{table} is steered by the corpus {held_out!r}, which must not also choose its best model. "
                 f"Name another corpus of data.valid in {table}.corpora, and not this one"
             )
+    makes_targets = stage.back_translation and stage.back_translation.forward_share
+    if makes_targets and objectives.named(stage.objective).needs_true_targets:
+        raise ValueError(
+            f"{table}.back_translation.forward_share makes targets, which objective = {stage.objective!r} cannot "
+            "compare with the true ones. Use objective = 'augmented'"
+        )
     if stage.back_translation and stage.back_translation.monolingual_share and stage.denoising:
         chosen = [corpus for corpus in data.monolingual if corpus.name in stage.corpora] or data.monolingual
         if any(corpus.join != 1 for corpus in chosen):

@@ -138,15 +138,22 @@ def agreement_training(net):
     return total
 
 
-MADE = [TRUE[0].with_source(np.array([24, 25, 26, 27, 28]), 0), TRUE[1], TRUE[2].with_source(np.array([29]), 0)]
+MADE = [TRUE[0].with_source(np.array([24, 25, 26, 27, 28]), 0), TRUE[1], TRUE[2].with_target(np.array([29]), 4)]
+
+
+SOURCES = [*MADE[:2], TRUE[2].with_source(np.array([29]), 0)]
 
 
 def bridge(net, alpha):
     total = 0
-    for true, made in zip(TRUE, MADE, strict=True):
+    for true, made in zip(TRUE, SOURCES, strict=True):
         p, r = net.log_p(net.source(true), true.y), net.log_p(net.source(made), true.y)
         total = total + (nll(p, true.y) + nll(r, true.y)) / 2 + alpha * (kl(p, r) + kl(r, p)) / 2
     return total
+
+
+def augmented(net, alpha):
+    return ce(net) + alpha * sum(nll(net.log_p(net.source(e), e.y), e.y) for e in MADE)
 
 
 # The weights are large, so that a mistake in a term is not lost beside the cross-entropy.
@@ -161,6 +168,11 @@ CASES = {
     "kl_softmax": ({"objective": "kl_softmax", "alpha": 90}, lambda net: ce(net) + 90 * kl_softmax(net)),
     "language_model": ({"objective": "language_model"}, language_model),
     "bridge": ({"objective": "bridge", "alpha": 9}, lambda net: bridge(net, 9)),
+    "augmented": ({"objective": "augmented", "alpha": 0.7}, lambda net: augmented(net, 0.7)),
+    "augmented_with_terms": (
+        {"objective": "augmented", "alpha": 0.7, "terms": {"agreement": 40}},
+        lambda net: augmented(net, 0.7) + 40 * agreement_training(net),
+    ),
     "dispos": ({"dispos": 2}, ce),
     "together": (
         {"objective": "crossconst", "alpha": 9, "terms": {"contrastive": 2, "transport": 3, "agreement": 40}},
@@ -190,7 +202,8 @@ def test_value_and_gradient(name, monkeypatch):
     expected = formula(ByHand(weights, network.encoder_input.positions.cpu().double(), settings.dispos))
     expected_gradient = torch.cat([g.flatten() for g in torch.autograd.grad(expected, list(weights.values()))])
 
-    passes = Passes(MADE if name == "bridge" else TRUE, terms.objective_with_terms(stage.objective, stage), "target")
+    examples = {"bridge": SOURCES, "augmented": MADE}.get(stage.objective, TRUE)
+    passes = Passes(examples, terms.objective_with_terms(stage.objective, stage), "target")
     output = output_layer(network.embedding.weight, network.output_bias, stage)
     # Packed and exact; packed with filler; padded with filler.
     for longest_unpadded, filler in [(99, 0), (99, 5), (0, 5)] if DEVICE.type == "cpu" else [(0, 5)]:

@@ -1,6 +1,5 @@
 """Every method in the trainer: accumulation, two ranks, fp16, resuming and graphs; and what each refuses."""
 
-import collections
 import copy
 
 import numpy as np
@@ -50,8 +49,8 @@ substitution = { probability = 0.5 }
 denoising = 0.3
 
 [stages.sources]
-objective = "bridge"
-back_translation = { share = 0.8, monolingual_share = 0.5, renew_every = 3, top_k = 2 }
+objective = "augmented"
+back_translation = { share = 0.8, forward_share = 0.8, monolingual_share = 0.5, renew_every = 3, top_k = 2 }
 denoising = 0.3
 
 [stages.gradients]
@@ -118,32 +117,39 @@ def test_fp16_follows_float32(train, whole, tmp_path, monkeypatch):
 
 
 def test_back_translation_makes_zero_shot_pairs_by_the_model_as_it_stands(train, tmp_path, examples, monkeypatch):
-    models, translate = [], BackTranslation._translate
+    models, firsts, translate = [], [], BackTranslation._translate
 
     def noting_the_model(self, orders):
         models.append(copy.deepcopy(self.model))
-        examples.clear()
+        firsts.append(len(examples))
         return translate(self, orders)
 
     monkeypatch.setattr(BackTranslation, "_translate", noting_the_model)
     settings = ["stages.sources.back_translation.top_k=0", "training.updates=6", "training.batch_tokens=500"]
     train(tmp_path, *settings, stages=["sources"])
-    first, second = models
-    assert not torch.equal(first.network.embedding.weight, second.network.embedding.weight)
+    assert not torch.equal(*(model.network.embedding.weight for model in models))
 
-    vocabulary = second.vocabulary
+    vocabulary = models[0].vocabulary
     names = {vocabulary.tag(language): language for language in vocabulary.languages}
-    translator = mnmt.Translator(second, torch.float32)
-    kinds = collections.Counter()
-    for example in filter(lambda example: example.drawn, examples):
-        true = example.drawn
-        assert example.y is true.y
-        text = vocabulary.decode(true.x.tolist())  # English, or the monolingual target
-        (expected,) = translator.translate([text], to=names[example.source_tag], beam=1)
-        assert vocabulary.decode(example.x.tolist()) == expected
-        direction = f"{names[example.source_tag]}-{names[example.target_tag]}"
-        kinds["monolingual" if true.is_monolingual else direction] += 1
-    assert set(kinds) == {"monolingual", "de-fr", "fr-de"}
+    kinds = set()
+    for model, start, stop in zip(models, firsts, [firsts[1], None], strict=True):
+        translator = mnmt.Translator(model, torch.float32)
+        for example in filter(lambda example: example.drawn, examples[start:stop]):
+            true = example.drawn
+            if names[true.target_tag] == "en" and not true.is_monolingual:
+                kind, given, made, tag = "target", true.y, example.y, example.target_tag
+                assert example.x is true.x
+            else:
+                kind, given, made, tag = "source", true.x, example.x, example.source_tag
+                assert example.y is true.y
+            (expected,) = translator.translate([vocabulary.decode(given.tolist())], to=names[tag], beam=1)
+            assert vocabulary.decode(made.tolist()) == expected
+            if true.is_monolingual:
+                kind = "monolingual"
+            else:
+                assert {names[example.source_tag], names[example.target_tag]} == {"de", "fr"}
+            kinds.add(kind)
+    assert kinds == {"source", "target", "monolingual"}
 
 
 def test_substitution_replaces_its_share_of_words_and_resumes_without_the_files(train, corpus, tmp_path, examples):
@@ -245,6 +251,7 @@ def test_a_stages_seed_is_its_own(train, whole, tmp_path):
         ('stages.sources={ back_translation = { languages = ["en"] } }', "has no source to make"),
         ('stages.sources.back_translation.languages=["cs"]', "unknown language 'cs'"),
         ("stages.sources.back_translation.beam=2", "leave out the beam of 2"),
+        ("stages.sources.objective=bridge", "Use objective = 'augmented'"),
         ("data.monolingual.0.join=2", "give data.monolingual join = 1"),
         ("stages.gradients.projection.corpus=oracle", "not the name of a corpus in data.valid"),
         ("stages.gradients.projection.corpus=english", "must not also choose its best model"),

@@ -55,7 +55,7 @@ class Method:
         """`upcoming` has all ranks' batches from this update's first on, and costs nothing unless it is read."""
 
     def rewrite(self, examples: list[Example], position: Position, rng: np.random.Generator) -> list[Example]:
-        """The examples of one batch, with other sources. The targets must stay, as their tokens are counted."""
+        """As many examples, in place of one batch's. The update is still divided by the true targets' tokens."""
         return examples
 
     def around_backward(self, batch: Batch) -> contextlib.AbstractContextManager[None]:

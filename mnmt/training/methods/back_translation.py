@@ -1,7 +1,9 @@
 """Back-translation (Gu et al., 2019; Zhang et al., 2020): the model makes new sources for its training targets.
 
+It can also make a new target for a source, as in the teacher-student method of Chen et al. (2017).
+
 Every `renew_every` updates it translates for just the batches that come next. So the cost and the memory do not grow
-with the corpus, and each source is used once.
+with the corpus, and each translation is used once.
 """
 
 import collections
@@ -34,88 +36,113 @@ class _Place(NamedTuple):
     row: int
 
 
-class _Source(NamedTuple):
+class _Made(NamedTuple):
+    """A sentence that the model has written, to stand on one side of an example."""
+
+    is_target: bool
     tag: int
     pieces: Integers
 
 
 class _Order(NamedTuple):
-    """A sentence to translate, and the example whose source that will be."""
+    """A sentence to translate, and where the result will stand."""
 
     place: _Place
+    is_target: bool
     text: str
 
 
+class _Option(NamedTuple):
+    """One way to remake the examples of a stream."""
+
+    is_target: bool
+    share: float
+    languages: list[str]
+
+
 class BackTranslation(Method):
-    """A pair's new source is in a language that has no pairs into its target. Monolingual text's may be in any."""
+    """It turns a pair into one of a direction that has no pairs. Monolingual text gets a source in any language."""
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         assert setting.stage.back_translation is not None
         self.settings = setting.stage.back_translation
         self._batches_per_update = setting.stage.accumulate * setting.world.size
-        self._choices = [self._languages_for(stream) for stream in setting.streams]  # of each stream
-        if not any(self._choices):
+        self._options = [self._options_for(stream) for stream in setting.streams]
+        if not any(self._options):
             raise MnmtError(
                 f"stages.{setting.folder.name}.back_translation has no source to make: each of its languages already "
                 "has pairs into every target. Add a third language, or monolingual text and a share of denoising."
             )
         self._batches_left = 0  # that have been translated for
-        self._sources: dict[_Place, _Source] = {}
+        self._made: dict[_Place, _Made] = {}
         # Empty until an update begins, so that the batches' shapes are planned alike wherever the stage resumes.
-        self._in_use: dict[_Place, _Source] = {}
+        self._in_use: dict[_Place, _Made] = {}
 
     def before_update(self, upcoming: Iterator[Drawn]) -> None:
         if self._batches_left < self._batches_per_update:
             self._batches_left = self.settings.renew_every * self._batches_per_update
-            self._sources = self._translate(self._orders(itertools.islice(upcoming, self._batches_left)))
+            self._made = self._translate(self._orders(itertools.islice(upcoming, self._batches_left)))
         self._batches_left -= self._batches_per_update
-        self._in_use = self._sources
+        self._in_use = self._made
 
     def rewrite(self, examples: list[Example], position: Position, rng: np.random.Generator) -> list[Example]:
-        # A batch that outgrew batch_tokens would take a shape of twice the size. So a source that does not fit is left.
-        room = self.setting.stage.batch_tokens - sum(len(example.x) + ADDED_TOKENS for example in examples)
-        made = {row: self._in_use.get(_Place(*position, row)) for row in range(len(examples))}
-        sources = {row: source for row, source in made.items() if source is not None}
-        growth = {row: len(source.pieces) - len(examples[row].x) for row, source in sources.items()}
+        found = {row: self._in_use.get(_Place(*position, row)) for row in range(len(examples))}
         rewritten = list(examples)
-        for row in sorted(sources, key=growth.__getitem__):
-            room -= growth[row]
-            if room >= 0 or growth[row] <= 0 or len(examples) == 1:
-                rewritten[row] = examples[row].with_source(sources[row].pieces, sources[row].tag)
+        for is_target in (False, True):
+            made = {row: each for row, each in found.items() if each is not None and each.is_target == is_target}
+            lengths = [len(example.y if is_target else example.x) for example in examples]
+            growth = {row: len(each.pieces) - lengths[row] for row, each in made.items()}
+            # A batch that outgrew batch_tokens would take a shape of twice the size, so what does not fit is left.
+            room = self.setting.stage.batch_tokens - sum(lengths) - ADDED_TOKENS * len(lengths)
+            for row in sorted(made, key=growth.__getitem__):
+                room -= growth[row]
+                if room >= 0 or growth[row] <= 0 or len(examples) == 1:
+                    remake = examples[row].with_target if is_target else examples[row].with_source
+                    rewritten[row] = remake(made[row].pieces, made[row].tag)
         return rewritten
 
     def state(self) -> dict[str, Tensor]:
-        rows = [(*place, source.tag, len(source.pieces)) for place, source in self._sources.items()]
-        pieces = [np.zeros(0, np.int64), *(source.pieces for source in self._sources.values())]
+        rows = [(*place, made.tag, len(made.pieces)) for place, made in self._made.items()]
+        pieces = [np.zeros(0, np.int64), *(made.pieces for made in self._made.values())]
         return {
             "batches_left": torch.tensor(self._batches_left),
             "examples": torch.tensor(rows, dtype=torch.int64).reshape(-1, 5),  # window, batch, row, tag, length
-            "pieces": torch.from_numpy(np.concatenate(pieces)),  # of all the sources, end to end
+            "targets": torch.tensor([row for row, made in enumerate(self._made.values()) if made.is_target]).long(),
+            "pieces": torch.from_numpy(np.concatenate(pieces)),  # of all the sentences, end to end
         }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._batches_left = 0
-        self._sources = {}
+        self._made = {}
         if not state:
             return
         self._batches_left = int(state["batches_left"])
         pieces = state["pieces"].numpy()
+        targets = set(state["targets"].tolist()) if "targets" in state else set()
         start = 0
-        for *place, tag, length in state["examples"].tolist():
-            self._sources[_Place(*place)] = _Source(tag, pieces[start : start + length])
+        for row, (*place, tag, length) in enumerate(state["examples"].tolist()):
+            self._made[_Place(*place)] = _Made(row in targets, tag, pieces[start : start + length])
             start += length
 
-    def _languages_for(self, stream: Stream) -> list[str]:
-        """Those in which an example of this stream may get its new source."""
+    def _options_for(self, stream: Stream) -> list[_Option]:
+        """In the order in which they are tried."""
         streams = self.setting.streams
-        languages = self.settings.languages or sorted({code for each in streams for code in (each.source, each.target)})
+        paired = {(each.source, each.target) for each in streams}
+        languages = self.settings.languages or sorted({code for direction in paired for code in direction})
         for language in languages:
             self.setting.data.vocabulary.tag(language)  # it raises for one that the model lacks
-        taken = {stream.target}
-        if not isinstance(stream, TextStream):
-            taken.update(each.source for each in streams if each.target == stream.target)
-        return [language for language in languages if language not in taken]
+        others = [code for code in languages if code not in (stream.source, stream.target)]
+        if isinstance(stream, TextStream):
+            options = [_Option(is_target=False, share=self.settings.monolingual_share, languages=others)]
+        else:
+            sources = [code for code in others if (code, stream.target) not in paired]
+            targets = [code for code in others if (stream.source, code) not in paired]
+            options = [
+                _Option(is_target=False, share=self.settings.share, languages=sources),
+                _Option(is_target=True, share=self.settings.forward_share, languages=targets),
+            ]
+        return [option for option in options if option.languages]
 
     def _orders(self, batches: Iterator[Drawn]) -> dict[tuple[str, str], list[_Order]]:
         """What to translate for these batches, by the language from which and into which."""
@@ -124,21 +151,21 @@ class BackTranslation(Method):
         for position, selection in batches:
             rng = np.random.default_rng((self.setting.seed, *position, 1))
             for row, (number, index) in enumerate(zip(selection.streams, selection.pairs, strict=True)):
-                stream = self.setting.streams[number]
-                choices = self._choices[number]
-                share = self.settings.monolingual_share if isinstance(stream, TextStream) else self.settings.share
-                if not choices or rng.random() >= share:
+                options = [each for each in self._options[number] if each.share]
+                option = next((each for each in options if rng.random() < each.share), None)
+                if option is None:
                     continue
-                into = choices[rng.integers(len(choices))]
+                stream = self.setting.streams[number]
+                into = option.languages[rng.integers(len(option.languages))]
                 x, y = stream.pair(index)
                 # Both sentences mean the same, so the model translates the one in a direction that it was trained in.
                 is_source_better = f"{stream.source}-{into}" in trained and f"{stream.target}-{into}" not in trained
                 language, pieces = (stream.source, x) if is_source_better else (stream.target, y)
-                order = _Order(_Place(*position, row), self.model.vocabulary.decode(pieces.tolist()))
-                orders[language, into].append(order)
+                text = self.model.vocabulary.decode(pieces.tolist())
+                orders[language, into].append(_Order(_Place(*position, row), option.is_target, text))
         return orders
 
-    def _translate(self, orders: dict[tuple[str, str], list[_Order]]) -> dict[_Place, _Source]:
+    def _translate(self, orders: dict[tuple[str, str], list[_Order]]) -> dict[_Place, _Made]:
         """The ranks share the work in turns that do not depend on their number, and each gets all the results."""
         world = self.setting.world
         vocabulary = self.model.vocabulary
@@ -150,7 +177,7 @@ class BackTranslation(Method):
         settings = TranslationSettings(beam=self.settings.beam, sample=sample)
         dtype = torch.float32 if world.device.type == "cpu" else self.updater.dtype  # which decodes faster
 
-        sources = {}
+        made = {}
         with world.together():
             job = None
             for (language, into), start in turns[world.rank :: world.size]:
@@ -164,5 +191,5 @@ class BackTranslation(Method):
                 cut_short = {note.line for note in job.notes}  # most of these repeat themselves without end
                 for line, (order, pieces) in enumerate(zip(own, encoded, strict=True), start):
                     if line not in cut_short and 0 < len(pieces) <= self.model.card.max_length:
-                        sources[order.place] = _Source(vocabulary.tag(into), np.array(pieces, np.int64))
-        return dict(sorted(item for part in world.gather_objects(sources) for item in part.items()))
+                        made[order.place] = _Made(order.is_target, vocabulary.tag(into), np.array(pieces, np.int64))
+        return dict(sorted(item for part in world.gather_objects(made) for item in part.items()))

@@ -27,11 +27,12 @@ class SubstitutionSettings(Settings):
 
 
 class BackTranslationSettings(Settings):
-    """Which examples get a source that the model makes, and how it makes them."""
+    """Which examples get a sentence that the model makes, and how it makes them."""
 
     share: Share = 0.5  # of the pairs whose target has a zero-shot direction into it
+    forward_share: Share = 0.0  # of the other pairs whose source has one out of it. They get a new target
     monolingual_share: Share = 1.0  # of the monolingual examples. The others are denoised
-    languages: list[Language] = []  # to make sources in. Empty: all that the stage has text in
+    languages: list[Language] = []  # to make sentences in. Empty: all that the stage has text in
     renew_every: PositiveInt = 200  # updates
     beam: int = Field(default=1, ge=1, le=MAX_BEAM)
     top_k: NonNegativeInt = 0  # sample from this many of the likeliest pieces. 0: search

@@ -81,6 +81,8 @@ class Objective(abc.ABC):
     keys: ClassVar[tuple[str, ...]] = ()
     #: Whether its passes differ in their dropout alone. The trainer then warns of a model that has none.
     needs_dropout: ClassVar[bool] = False
+    #: Whether it compares a true pair with its rewritten form token by token. No method may then make a target.
+    needs_true_targets: ClassVar[bool] = False
 
     def __init__(self, stage: "Stage") -> None:
         self.stage = stage

@@ -14,6 +14,7 @@ class Bridge(Objective):
     """Both passes of a pair that was not rewritten read its true source, and differ in their dropout as in R-Drop."""
 
     keys = ("alpha",)
+    needs_true_targets = True
 
     def passes(self) -> dict[str, Pass]:
         return {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}

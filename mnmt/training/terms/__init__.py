@@ -36,6 +36,11 @@ def _named(name: str) -> type[Term]:
     return importlib.import_module(f"{__name__}.{name}").TERM
 
 
+def _after(translation: Pass, wanted: Pass) -> Pass:
+    """A term compares its passes with the one that translates, so they start from the pair as that pass reads it."""
+    return wanted._replace(read=lambda example: wanted.read(translation.read(example)))
+
+
 class _Sum(Objective):
     """An objective and its weighted terms. A pass that several of them ask for by one name is run once."""
 
@@ -47,9 +52,10 @@ class _Sum(Objective):
 
     def passes(self) -> dict[str, Pass]:
         passes = self.objective.passes()
+        translation = passes["translation"]
         for term in self.added.values():
             for name, wanted in term.passes().items():
-                known = passes.get(name, wanted)
+                known = passes.get(name) or _after(translation, wanted)
                 passes[name] = known._replace(
                     gradient=known.gradient or wanted.gradient,
                     decodes=known.decodes or wanted.decodes,

@@ -1,0 +1,31 @@
+"""Cross-entropy on each true pair, plus α times that on the pair that back-translation made of it.
+
+Unlike plain back-translation, it gives up no true pair.
+"""
+
+from collections.abc import Mapping
+
+from mnmt.losses import linear_cross_entropy
+from mnmt.training.examples import Example
+from mnmt.training.objectives._base import Objective, OutputLayer, Pass, Result, States
+
+
+class Augmented(Objective):
+    """Both passes read a pair that was not rewritten."""
+
+    keys = ("alpha",)
+    terms = (*Objective.terms, "rewritten")
+
+    def passes(self) -> dict[str, Pass]:
+        return {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}
+
+    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+        true = states["translation"]
+        made = states["rewritten"]
+        ce = Result.of(*linear_cross_entropy(true.decoder, output.weight, true.target, **output.options))
+        rewritten, _ = linear_cross_entropy(made.decoder, output.weight, made.target, **output.options)
+        alpha = 1.0 if self.stage.alpha is None else self.stage.alpha
+        return Result(ce.loss + alpha * rewritten, {**ce.terms, "rewritten": rewritten})
+
+
+OBJECTIVE = Augmented
