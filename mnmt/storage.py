@@ -30,7 +30,7 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 #: For each format, the steps that bring its content from version 1 to 2, from 2 to 3, and so on. This release writes
 #: the version after the last step. A new key needs no step if its default keeps the old behaviour.
 MIGRATIONS: dict[str, list[Migration]] = {
-    "recipe": [dict],  # version 2 has version 1's keys with other defaults, which `parse_recipe` fills in
+    "recipe": [dict, dict],  # the versions have the same keys with other defaults, which `parse_recipe` fills in
     "run": [],
     "data": [],
     "model": [],

@@ -17,6 +17,8 @@ from mnmt.data.patterns import find_shards
 from mnmt.errors import MnmtError
 from mnmt.settings import Settings
 
+LONGEST = 8192  # the most that max_length can be
+
 
 def _check_language(code: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", code) or code in ("pad", "unk"):
@@ -230,7 +232,7 @@ class DataSettings(Settings):
     vocab_memory: float | None = Field(default=None, ge=0.1)  # in GB
     normalization: Literal["lossless", "nmt_nfkc", "identity"] = "nmt_nfkc"
     clean: CleanSettings = CleanSettings()
-    max_length: int = Field(256, ge=4, le=8192)  # in pieces, without the tag and </s>
+    max_length: int = Field(256, ge=4, le=LONGEST)  # in pieces, without the tag and </s>
     temperature: float = Field(1.0, ge=0.1)
 
     @model_validator(mode="after")

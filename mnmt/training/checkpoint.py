@@ -54,6 +54,11 @@ class Progress(pydantic.BaseModel):
             ranked = sorted(scores, key=lambda update: (cost(scores[update]), update))
             self.best_snapshots = {update: scores[update] for update in ranked[: stage.keep_best]}
 
+    def forget_validations(self) -> None:
+        """Before update 0 is validated again, which would otherwise count as finding nothing better."""
+        self.best_score = None
+        self.best_snapshots = {}
+
     def is_among_the_best(self) -> bool:
         """Whether the model of this update is the best, or is kept as one of the best."""
         return self.update == self.best_update or self.update in self.best_snapshots

@@ -131,8 +131,8 @@ class StageTrainer:
         self.journal.resume(self.progress.update)
         try:
             with self.signals:
-                if self.progress.update == 0 and self.stage.validation.at_start:
-                    self.journal.record("valid", 0, self._measure())
+                if self.progress.update == 0:
+                    self._validate_the_start()
                 if not self.progress.has_trained(self.stage):
                     self._train()
                 if self.progress.has_trained(self.stage):
@@ -209,10 +209,21 @@ class StageTrainer:
     def _measure(self) -> dict[str, float]:
         return self.validator.measure(self.model, self.updater, self.world, update=self.progress.update)
 
+    def _validate_the_start(self) -> None:
+        if self.stage.validation.keep_start:
+            self.progress.forget_validations()
+            self._rank()
+            self._save()
+        elif self.stage.validation.at_start:
+            self.journal.record("valid", 0, self._measure())
+
     def _validate(self) -> None:
+        if self.progress.validated_update != self.progress.update:
+            self._rank()
+
+    def _rank(self) -> None:
+        """Measures the model, and keeps it if it is among the best or the latest."""
         progress = self.progress
-        if progress.validated_update == progress.update:
-            return
         values = self._measure()
         progress.note_validation(self.stage, score=values[self.stage.validation.best_by], loss=values["loss"])
         self.journal.record("valid", progress.update, values)

@@ -2,21 +2,26 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
 from mnmt.errors import MnmtError, is_out_of_memory
 from mnmt.model.transformer import ModelSettings
+from mnmt.training.freezing import Part
 from mnmt.training.stage import Stage
 
 BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and Adam's two moments
-_SMALLER_MODEL = "Lower model.width, model.ffn or the number of layers."
+_BYTES_IF_FROZEN = 4
+_SMALLER_MODEL = "Lower model.width, model.ffn or the number of layers, or freeze a part of a trained model."
 
 
-def check_model_fits(model: ModelSettings, device: torch.device) -> None:
+def check_model_fits(model: ModelSettings, device: torch.device, frozen: Collection[Part]) -> None:
     """Refuses at once a model that cannot fit. Building it could take minutes, and have the system kill the process."""
-    needed = BYTES_PER_PARAMETER * _least_parameters(model)
+    needed = sum(
+        count * (_BYTES_IF_FROZEN if part in frozen else BYTES_PER_PARAMETER)
+        for part, count in _least_parameters(model).items()
+    )
     present = _memory_of(device)
     if needed > present:
         raise MnmtError(
@@ -25,14 +30,14 @@ def check_model_fits(model: ModelSettings, device: torch.device) -> None:
         )
 
 
-def _least_parameters(model: ModelSettings) -> int:
+def _least_parameters(model: ModelSettings) -> dict[Part, int]:
     """Without the vocabulary, which is not yet known, and without the biases and the norms."""
     attention = 4 * model.width**2
     feed_forward = 2 * model.width * model.ffn
     encoder = model.encoder_layers * (attention + feed_forward)
     decoder = model.decoder_layers * (2 * attention + feed_forward)
-    positions = 2 * model.learned_positions * model.width
-    return encoder + decoder + positions
+    positions = model.learned_positions * model.width
+    return {"encoder": encoder + positions, "decoder": decoder + positions}
 
 
 def _memory_of(device: torch.device) -> int:

@@ -24,6 +24,8 @@ def learning_rate(stage: Stage, update: Tensor) -> Tensor:
     warmup = max(stage.warmup, 1)
     if stage.schedule == "inverse_sqrt":
         falling = (warmup / update).sqrt()
+    elif stage.schedule == "constant":
+        falling = torch.ones_like(update)
     else:
         share_left = (stage.updates + 1 - update) / (stage.updates - stage.warmup + 1)
         falling = share_left**stage.power
@@ -107,7 +109,7 @@ class Optimizer:
         self._updates.copy_(torch.where(applied, update, self._updates))
         self._has_diverged |= self.loss_scale.adapt(applied)
         gradient.zero_()
-        self.weights.cast()
+        self.weights.cast_trained()
         return applied
 
     def read(self) -> Status:
@@ -130,9 +132,12 @@ class Optimizer:
         }
 
     def restore(self, moments: dict[str, Tensor], updates: int, loss_scale: dict[str, Any]) -> None:
-        """After the weights were restored. Everything is written in place, where a CUDA graph expects it."""
+        """After the weights were restored. Everything is written in place, where a CUDA graph expects it.
+
+        A parameter that was frozen until now has no moments, and starts from zeros.
+        """
         for name, view in self.moments().items():
-            view.copy_(moments[name])
+            view.copy_(moments.get(name, view.new_zeros(())))
         self._updates.fill_(updates)
         self._has_diverged.fill_(False)
         self.loss_scale.restore(loss_scale)

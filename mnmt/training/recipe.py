@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
@@ -31,6 +32,8 @@ else:
     import tomli as tomllib
 
 _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+#: The two ways to give a stage's length. Whichever is set nearer to the stage replaces the other.
+_RIVALS = {"updates": "epochs", "epochs": "updates"}
 
 
 class EveryRound(Settings):
@@ -82,6 +85,12 @@ class Recipe(Settings):
     stages: dict[str, Stage] = {}
     criss: Criss | None = None
     decoding: DecodingSettings = DecodingSettings()
+    _keeps_initial_defaults: bool = PrivateAttr(False)  # no key, since a run stores the values that come of it
+
+    @property
+    def keeps_initial_defaults(self) -> bool:
+        """Whether data.max_length and [decoding] are the initial model's, unless it sets them. Version 3's are."""
+        return self._keeps_initial_defaults
 
     @model_validator(mode="after")
     def _check_stages(self) -> "Recipe":
@@ -96,6 +105,8 @@ class Recipe(Settings):
                     f"stages.{name}.start_from = {stage.start_from!r} is not an earlier stage "
                     f"({', '.join(earlier) or 'there is none'})"
                 )
+            if stage.freeze and stage.start_from is None and self.initial_model is None:
+                raise ValueError(f"stages.{name} would freeze random weights; it needs start_from or an initial_model")
             for key in _data_needed(stage):
                 if not getattr(self.data, key):
                     raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
@@ -234,9 +245,15 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
     validate(Stage, shared, f"{origin}: training")
     tables = _stage_tables(values)
     own_keys = {name: _keys_set(own) for name, own in tables.items()}  # before [training] adds its keys
+    for name, table in {"training": shared, **tables}.items():
+        if _RIVALS.keys() <= table.keys():
+            raise MnmtError(f"{origin}: {name} sets both updates and epochs; leave one out")
     for own in tables.values():
         _inherit(own, shared)
+    if version >= 3:
+        _fill_in_version_3(tables, has_initial_model="initial_model" in values)
     recipe = validate(Recipe, values, origin)
+    recipe._keeps_initial_defaults = version >= 3 and recipe.initial_model is not None
     if not recipe.stages and not (recipe.criss and recipe.initial_model):
         alternative = ", or an initial_model" if recipe.criss else ""
         raise MnmtError(f"{origin} has no stages; add [stages.NAME]{alternative}")
@@ -260,6 +277,15 @@ def _fill_in_version_2(data: dict[str, Any]) -> None:
                 corpus.setdefault("quoting", "detect")
 
 
+def _fill_in_version_3(stages: dict[str, dict[str, Any]], has_initial_model: bool) -> None:
+    """A stage that starts from trained weights keeps them, unless it does better."""
+    for name, own in stages.items():
+        validation = own.get("validation", {})
+        starts_trained = has_initial_model or "start_from" in own or name == "criss.training"
+        if starts_trained and isinstance(validation, dict):
+            own["validation"] = {"keep_start": True} | validation
+
+
 def _keys_set(table: dict[str, Any]) -> list[str]:
     """A key that is zero or false asks for nothing, so it does not count."""
     return [key for key, value in table.items() if value]
@@ -270,8 +296,10 @@ def _inherit(own: dict[str, Any], shared: dict[str, Any]) -> None:
     for table in ("noise", "validation", "terms", "substitution", "back_translation", "projection"):
         if isinstance(own.get(table), dict):
             own[table] = (shared.get(table) or {}) | own[table]
+    replaced = {_RIVALS[key] for key in own if key in _RIVALS}
     for key, value in shared.items():
-        own.setdefault(key, value)
+        if key not in replaced:
+            own.setdefault(key, value)
 
 
 def _refuse_unused(keys: Sequence[str], chosen: Sequence[str], table: str) -> None:
@@ -315,6 +343,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
             own = stage.get(tables[-1]) if len(tables) > 1 else stage
             if isinstance(own, dict):
                 own.pop(last, None)
+                own.pop(_RIVALS.get(last), None)
 
 
 def _parse_value(text: str) -> Any:
@@ -333,3 +362,4 @@ def _assign(values: dict[str, Any], tables: list[str], key: str, value: Any) -> 
         table[int(key)] = value
     else:
         table[key] = value
+        table.pop(_RIVALS.get(key), None)

@@ -12,12 +12,12 @@ from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
-from mnmt.model.folder import Card, Model, read_card
-from mnmt.settings import differences
+from mnmt.model.folder import Card, Model
 from mnmt.terminal import console
-from mnmt.training import memory, objectives, run_folder, stage_folder
+from mnmt.training import epochs, inherited, memory, objectives, run_folder, snapshots, stage_folder
 from mnmt.training.adam import check_apex
 from mnmt.training.feed import TrainingSet
+from mnmt.training.inherited import with_initial_shape as with_initial_shape
 from mnmt.training.lineage import Lineage, training_streams
 from mnmt.training.loop import StageTrainer
 from mnmt.training.methods._base import Setting
@@ -33,6 +33,7 @@ def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool 
     out = Path(out).expanduser()
     recipe = _checked(recipe)
     run_folder.claim(recipe, out)
+    inherited.warn_of_lost_defaults(recipe)
     with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
         vocabulary = Vocabulary.load(recipe.initial_model) if recipe.initial_model else None
@@ -63,11 +64,14 @@ def train(
     names = [name for name in recipe.stages if name in stages or not stages]
     with world.join(device) as processes:
         with processes.together():
-            memory.check_model_fits(recipe.model, processes.device)
+            for name in names:
+                memory.check_model_fits(recipe.model, processes.device, recipe.stages[name].freeze)
         processes.lead(lambda: prepare(recipe, out, allow_changes=allow_changes))
         # What is wrong with a later stage is said now, and not after hours of the earlier ones.
         with processes.together():
-            lineage = Lineage(out, recipe.stages, recipe.initial_model, PreparedData(out / "data"))
+            data = PreparedData(out / "data")
+            recipe = epochs.with_updates(recipe, out, data, processes)
+            lineage = Lineage(out, recipe.stages, recipe.initial_model, data)
             validators = {name: _validator(lineage, name) for name in names}
             for name in names:
                 _check_stage(recipe.stages[name], out / name, recipe.model.dropout, processes)
@@ -86,24 +90,6 @@ def _checked(recipe: Recipe) -> Recipe:
     if recipe.criss is not None:
         raise MnmtError("this recipe has [criss], so run it with `mnmt criss`")
     return with_initial_shape(recipe)
-
-
-def with_initial_shape(recipe: Recipe) -> Recipe:
-    """With an initial model, [model] is that model's, but for the dropout."""
-    if recipe.initial_model is not None:
-        folder = recipe.initial_model.expanduser().absolute()
-        given = recipe.model.model_dump(exclude_unset=True)
-        shape = read_card(folder).model
-        shape = shape.model_copy(update={"dropout": given.get("dropout", shape.dropout)})
-        if changes := differences(shape.model_dump(), shape.model_dump() | given, "model"):
-            raise MnmtError(f"the shape is that of {folder}, so [model] cannot change it: {'; '.join(changes)}")
-        recipe = recipe.model_copy(update={"model": shape, "initial_model": folder})
-    positions = recipe.model.learned_positions
-    if 0 < positions < recipe.data.max_length + 2:
-        raise MnmtError(f"the model has {positions} positions, so data.max_length can be {positions - 2} at most")
-    for name in recipe.stages:
-        recipe.model_of(name)  # it raises for a layer that the model lacks
-    return recipe
 
 
 def _check_stage(stage: Stage, folder: Path, dropout: float, processes: world.World) -> None:
@@ -157,6 +143,8 @@ def _train_stage(recipe: Recipe, lineage: Lineage, name: str, validator: Validat
         if processes.leads:
             model.save_card(folder)  # [decoding] may have changed
             console.print(f"{name}: {_outcome(trainer)} is in {folder}")
+            if trainer and trainer.progress.best_update == 0:
+                _warn_of_no_gain(stage, folder)
 
 
 def _setting(recipe: Recipe, lineage: Lineage, name: str, processes: world.World) -> Setting:
@@ -216,3 +204,12 @@ def _outcome(trainer: StageTrainer | None) -> str:
         )
     score = f"{stage.validation.best_by} {progress.best_score:.3f}"
     return f"{ending}. The best, at update {progress.best_update} with validation {score},"
+
+
+def _warn_of_no_gain(stage: Stage, folder: Path) -> None:
+    latest = f" The latest trained one is in {folder / snapshots.LATEST}." if stage.keep_snapshots else ""
+    console.print(
+        f"warning: no update of stage {folder.name} improved the validation {stage.validation.best_by}, so its model "
+        f"is the one that it started from.{latest} In a new run, lower learning_rate, or choose another figure with "
+        "validation.best_by."
+    )

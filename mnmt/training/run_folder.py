@@ -131,6 +131,8 @@ def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
     free = set(HARMLESS)
     if stored.stage.validation.decisive == stage.validation.decisive:
         free.add("validation")
+    if stage.epochs:
+        free.add("updates")  # they follow from the other keys
     changed = changes(stored.stage, stage, folder, path=f"stages.{folder.name}", free=free)
     if stored.stage.start_from != stage.start_from:
         raise _another_run(folder.parent, changed, f", or remove {folder}")

@@ -1,6 +1,6 @@
 """The settings of one stage of training. docs/recipes.md lists every key."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +19,7 @@ from mnmt.model.folder import MAX_BEAM
 from mnmt.settings import Settings
 from mnmt.training import objectives
 from mnmt.training import terms as known_terms
+from mnmt.training.freezing import Part
 from mnmt.training.methods.settings import BackTranslationSettings, ProjectionSettings, SubstitutionSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -34,6 +35,7 @@ class ValidationSettings(Settings):
     directions: list[Pair] = []  # to translate in. Empty: all that the validation set has sentences for
     beam: int = Field(default=1, ge=1, le=MAX_BEAM)
     at_start: bool = False  # log the first weights' figures too, as update 0
+    keep_start: bool = False  # likewise, and they are the best until an update beats them. See `parse_recipe`
     best_by: str = "loss"  # a figure's name in the log, such as bleu, bleu/zero_shot or loss/en-de
 
     @model_validator(mode="after")
@@ -61,7 +63,13 @@ class ValidationSettings(Settings):
         """The keys that have a say in which model is best. The others only add figures to the log."""
         if self.metric in SAMPLE_METRICS:
             return self.model_dump(exclude={"at_start"})
-        return {"best_by": self.best_by}
+        return {"best_by": self.best_by, "keep_start": self.keep_start}
+
+
+def _check_frozen(parts: list[Part]) -> list[Part]:
+    if set(parts) == set(get_args(Part)):
+        raise ValueError("that would leave nothing to train")
+    return sorted(set(parts))
 
 
 class Stage(Settings):
@@ -86,6 +94,8 @@ class Stage(Settings):
     dispos: NonNegativeInt | None = None  # in place of the model's. None: that of the model that it starts from
 
     updates: Updates = Field(default=100_000, gt=0)
+    epochs: float | None = Field(default=None, gt=0, le=10**6, strict=True)  # in place of `updates`, which it then sets
+    freeze: Annotated[list[Part], AfterValidator(_check_frozen)] = []
     batch_tokens: int = Field(default=4096, gt=0, le=2**24)
     accumulate: int = Field(default=1, gt=0, le=2**16)
     precision: Precision = "auto"
@@ -93,7 +103,7 @@ class Stage(Settings):
 
     optimizer: Literal["torch", "apex"] = "torch"
     learning_rate: PositiveFloat = 7e-4
-    schedule: Literal["inverse_sqrt", "polynomial"] = "inverse_sqrt"
+    schedule: Literal["inverse_sqrt", "polynomial", "constant"] = "inverse_sqrt"
     power: NonNegativeFloat = 1.0
     warmup: Updates = 4000
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)

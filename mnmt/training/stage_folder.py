@@ -59,7 +59,7 @@ def check_whole(folder: Path) -> None:
 
 def warn_if_cut_short(folder: Path, stage: Stage) -> None:
     """Of a stage that is only a model. It may never have been marked as unfinished, so its log is the evidence."""
-    if stage.patience or not is_only_a_model(folder):
+    if stage.patience or stage.epochs or not is_only_a_model(folder):
         return
     logged = [entry["update"] for entry in journal.read(folder)]
     if logged and max(logged) < stage.updates:
@@ -76,7 +76,7 @@ def save_models(folder: Path, model: Model, stage: Stage, progress: checkpoint.P
         model.save(folder)
     if update in progress.best_snapshots:
         snapshots.save(folder / snapshots.BEST, model, update)
-    if stage.keep_snapshots:
+    if stage.keep_snapshots and update > 0:
         snapshots.save(folder / snapshots.LATEST, model, update)
         snapshots.keep_latest(folder / snapshots.LATEST, stage.keep_snapshots, update)
 

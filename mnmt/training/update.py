@@ -32,7 +32,7 @@ class Updater:
     def __init__(self, network: Transformer, stage: Stage, dtype: torch.dtype) -> None:
         self.stage = stage
         self.dtype = dtype
-        self.weights = Weights(network, dtype)
+        self.weights = Weights(network, dtype, stage.freeze)
         self.output = output_layer(self.weights.output_weight, self.weights.network.output_bias, stage)
         self.optimizer = Optimizer(self.weights, stage, dtype)
         self.graphs = Graphs(network.device, warning=_WITHOUT_GRAPHS)

@@ -1,15 +1,16 @@
-"""A network's weights and their gradient, each as one float32 vector, and the half-precision copy that computes.
+"""The trained weights and their gradient, each as one float32 vector, and the half-precision copy that computes.
 
 With one vector, the cast, the norm, the exchange between ranks and Adam are each one operation.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mnmt.model.transformer import Transformer
+from mnmt.training.freezing import Part, part_of
 from mnmt.training.shapes import round_up
 
 _ALIGNMENT = 64  # elements: each tensor starts where the widest load can
@@ -18,14 +19,21 @@ _OUTPUT_WEIGHT = "embedding.weight"
 
 
 class Weights:
-    """It moves the network's parameters into `values`, of which they are then views."""
+    """It moves the network's parameters into `values`, of which they are then views.
 
-    def __init__(self, network: Transformer, dtype: torch.dtype) -> None:
+    Those of the `frozen` parts stay outside it. They get no gradient, so autograd skips what only they would need.
+    """
+
+    def __init__(self, network: Transformer, dtype: torch.dtype, frozen: Collection[Part] = ()) -> None:
         parameters = dict(network.named_parameters())
-        cast = [] if dtype == torch.float32 else network.factor_names()
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(part_of(name) not in frozen)
+        trained = [name for name in parameters if parameters[name].requires_grad]
+        factors = [] if dtype == torch.float32 else network.factor_names()
+        cast = [name for name in factors if parameters[name].requires_grad]
 
         # The layout. What is cast comes first, so that one copy does it.
-        self._shapes = {name: parameters[name].shape for name in [*cast, *parameters]}
+        self._shapes = {name: parameters[name].shape for name in [*cast, *trained]}
         self._starts = {}
         self._cast_size = 0
         end = 0
@@ -46,16 +54,22 @@ class Weights:
         self._rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
         self._rounded_gradient = torch.zeros_like(self._rounded)
         rounded = {name: nn.Parameter(view) for name, view in self.named(self._rounded, cast).items()}
+        constants = {
+            name: nn.Parameter(torch.empty_like(parameters[name], dtype=dtype), requires_grad=False)
+            for name in factors
+            if name not in rounded
+        }
+        self._constants = [(constant, parameters[name]) for name, constant in constants.items()]
 
         # The embedding is cast for the output layer alone. Its lookups stay in float32, as do their many small sums.
-        used = parameters | rounded
+        used = parameters | rounded | constants
         self.output_weight = used[_OUTPUT_WEIGHT]
         used[_OUTPUT_WEIGHT] = parameters[_OUTPUT_WEIGHT]
         #: The network to compute with: a copy that has the parameters in `used`, and so no memory of its own.
         self.network = copy.deepcopy(network, memo={id(parameters[name]): used[name] for name in parameters})
 
         # What autograd differentiates by, and where each of those gradients goes.
-        exact = [name for name in parameters if used[name] is parameters[name]]
+        exact = [name for name in trained if used[name] is parameters[name]]
         self._exact_leaves = [parameters[name] for name in exact]
         self._exact_sums = list(self.named(self.gradient, exact).values())
         self._rounded_leaves = list(rounded.values())
@@ -63,14 +77,20 @@ class Weights:
         self.cast()
 
     def named(self, vector: Tensor, names: Sequence[str] | None = None) -> dict[str, Tensor]:
-        """Each parameter's part, or that of each one named, of a vector that is laid out like `values`."""
+        """Each trained parameter's part, or that of each one named, of a vector that is laid out like `values`."""
         return {
             name: vector.narrow(0, self._starts[name], self._shapes[name].numel()).view(self._shapes[name])
             for name in (self._shapes if names is None else names)
         }
 
     def cast(self) -> None:
-        """Renews the half-precision copy. It must be called whenever `values` has changed."""
+        """Renews the half-precision copy. It must be called whenever a weight has changed."""
+        for constant, parameter in self._constants:
+            constant.copy_(parameter)
+        self.cast_trained()
+
+    def cast_trained(self) -> None:
+        """`cast`, where only `values` has changed."""
         if self._cast_size:
             self._rounded.copy_(self.values[: self._cast_size])
 

@@ -9,6 +9,8 @@ import pytest
 import mnmt
 from mnmt import MnmtError, Translator, storage
 from mnmt.criss.loop import run_criss
+from mnmt.model.folder import read_card
+from mnmt.training.inherited import with_initial_shape
 from tiny import log
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
@@ -33,6 +35,14 @@ def test_recipe_v2():
     data = mnmt.load_recipe(V1.with_name("v2") / "recipe.toml").data
     assert (data.normalization, data.vocab_memory, data.clean.duplicates) == ("lossless", 3.0, True)
     assert (data.train[0].quoting, data.train[0].weight, data.train[1].file) == ("detect", 2, "*.parquet")
+
+
+def test_recipe_v3(monkeypatch):
+    monkeypatch.chdir(V1.parent)
+    recipe = with_initial_shape(mnmt.load_recipe("v3/recipe.toml"))
+    assert recipe.data.max_length == read_card(V1 / "run/only").max_length != 256
+    assert recipe.data.normalization == "lossless"
+    assert recipe.stages["tuned"].validation.keep_start
 
 
 def test_a_run_v1_goes_on_with_its_own_recipe_where_its_recipe_has_become_v2(tmp_path):

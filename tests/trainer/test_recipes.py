@@ -47,7 +47,7 @@ SMALL = ["model.width=16", "model.ffn=16", "training.updates=1", "training.accum
         ("training.plain=graphs", r'plain: .*such as \["a", "b"\]'),
         ("stages.first.objective=simcut", "objective: Input should be one of .*'ce', 'crossconst', .*'rdrop'"),
         ("version=0", "version 0.*a whole number from 1"),
-        ("version=3", "version 3"),
+        ("version=4", "version 4"),
         ('stages.first.corpora=["news"]', "corpora has .news., which is not the name of a corpus in data.train or"),
         ("data.valid.0.weight=2", "valid and test take none"),
         ("stages.second=3", "stages.second: .*valid dictionary"),

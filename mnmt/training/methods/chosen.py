@@ -18,6 +18,11 @@ _METHODS: dict[str, type[Method]] = {
 }
 
 
+def batches_by_target(stage: Stage) -> bool:
+    """Whether one of the stage's methods needs a single target language in each batch."""
+    return any(kind.batches_by_target for key, kind in _METHODS.items() if getattr(stage, key))
+
+
 class Methods:
     """It raises at once if one of them cannot work in this setting."""
 
@@ -37,9 +42,13 @@ class Methods:
         for key, method in self._by_key.items():
             prefix = f"{key}."
             own = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-            is_same = all(getattr(saved_with, each) == getattr(self._stage, each) for each in (key, *_BATCHING))
+            is_same = all(
+                getattr(saved_with, each) == getattr(self._stage, each) for each in (key, *_BATCHING, *_LAYOUT)
+            )
             method.restore(own if is_same else {})
 
 
 # The keys that decide which examples a position stands for.
 _BATCHING = ("corpora", "denoising", "batch_tokens", "seed", "projection")
+# Those that decide which parameters have a gradient.
+_LAYOUT = ("freeze",)
