@@ -299,10 +299,12 @@ class _Loop:
             "valid": self.data.valid or [valid],
             "monolingual": self.data.monolingual if stage.denoising > 0 else [],
         }
+        # The key counts as set, so that the trainer does not advise setting it in every round.
+        validation = stage.validation.model_copy(update={"keep_start": stage.validation.keep_start})
         update = {
             "data": self.data.model_copy(update=corpora),
             "initial_model": self.out / (stage.start_from or "start"),
-            "stages": {"model": stage.model_copy(update={"start_from": None})},
+            "stages": {"model": stage.model_copy(update={"start_from": None, "validation": validation})},
         }
         return self.recipe.model_copy(update=update)
 

@@ -81,6 +81,7 @@ class Origin(Settings):
 
     weights: str | None = None  # the digest of the model of `start_from`, as it was when the stage began
     directions: Sequence[str] = ()  # all that they have been trained in, such as en-de
+    teacher: str | None = None  # the digest of the model that they are being distilled from
 
 
 class Header(Settings):

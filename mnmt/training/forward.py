@@ -10,9 +10,10 @@ from mnmt.model.transformer import Transformer
 from mnmt.training.batch import Batch, Group
 from mnmt.training.objectives._base import IGNORED, OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
+from mnmt.training.teacher import Teacher
 
 
-def output_layer(weight: Tensor, bias: Tensor | None, stage: Stage) -> OutputLayer:
+def output_layer(weight: Tensor, bias: Tensor | None, stage: Stage, teacher: Teacher | None = None) -> OutputLayer:
     """The output layer, with the options that the stage gives every loss."""
     options = {
         "bias": bias,
@@ -24,14 +25,20 @@ def output_layer(weight: Tensor, bias: Tensor | None, stage: Stage) -> OutputLay
         "return_stats": True,
         "backend": "torch" if "loss" in stage.plain else "auto",
     }
-    return OutputLayer(weight, options)
+    if teacher is None:
+        return OutputLayer(weight, options)
+    return OutputLayer(weight, options, output_layer(teacher.output_weight, teacher.network.output_bias, stage))
 
 
-def forward(network: Transformer, output: OutputLayer, batch: Batch) -> Result:
+def forward(network: Transformer, output: OutputLayer, batch: Batch, teacher: Teacher | None = None) -> Result:
     """The batch's loss, summed over its target tokens."""
     states: dict[str, States] = {}
     for group in batch.groups:
-        states |= group_states(network, group, earlier=states)
+        runner = network
+        if any(each.by_teacher for each in group.passes.values()):
+            assert teacher is not None
+            runner = teacher.network
+        states |= group_states(runner, group, earlier=states)
     return batch.objective(states, output)
 
 

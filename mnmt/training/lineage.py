@@ -1,10 +1,11 @@
-"""Where a stage's model comes from: its first weights, and the directions that they have been trained in."""
+"""Where a stage's model comes from: its first weights, the directions that they were trained in, and its teacher."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 from mnmt.data.prepared import PreparedData, Stream
+from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Model, read_card, weights_digest
 from mnmt.training import checkpoint, stage_folder
@@ -57,7 +58,33 @@ class Lineage:
         """What the stage's checkpoints are to say of its past."""
         stored = checkpoint.read_header(self.out / name)
         weights = stored.origin.weights if stored else self._parents_weights(name)
-        return checkpoint.Origin(weights=weights, directions=self.directions(name))
+        teacher = stored.origin.teacher if stored else None
+        if folder := self.teacher(name):
+            teacher = weights_digest(folder)
+        return checkpoint.Origin(weights=weights, directions=self.directions(name), teacher=teacher)
+
+    def teacher(self, name: str) -> Path | None:
+        """The folder of the model that the stage distils. None if there is none, or the stage trains no more."""
+        stage = self.stages[name]
+        stored = checkpoint.read_header(self.out / name)
+        has_trained = stored.progress.has_trained(stage) if stored else stage_folder.is_only_a_model(self.out / name)
+        if stage.teacher is None or not stage.needs_teacher or has_trained:
+            return None
+        if stage.teacher not in self.stages:
+            return Path(stage.teacher)
+        if not stage_folder.has_finished(self.out / stage.teacher):
+            raise MnmtError(f"stage {name} distils {stage.teacher}, which has not finished; train that first")
+        return self.out / stage.teacher
+
+    def check_teachers_vocabulary(self, name: str, folder: Path) -> None:
+        """The loss compares the two models piece by piece."""
+        theirs = Vocabulary.load(folder)
+        ours = self.data.vocabulary
+        if theirs.pieces != ours.pieces:
+            raise MnmtError(
+                f"stages.{name}.teacher has another vocabulary than its student: {len(theirs):,} pieces in {folder}, "
+                f"and {len(ours):,} in {self.data.folder}. A new run with no initial_model takes its teacher's."
+            )
 
     def is_outdated(self, name: str) -> bool:
         """Whether the stage that this one began from has a different model now."""

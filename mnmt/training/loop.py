@@ -15,6 +15,7 @@ from mnmt.training.methods.chosen import Methods
 from mnmt.training.optimizer import Status
 from mnmt.training.stage import Stage
 from mnmt.training.stopping import StopSignals
+from mnmt.training.teacher import Teacher
 from mnmt.training.update import Updater
 from mnmt.training.validation import Validator
 from mnmt.world import World
@@ -34,6 +35,7 @@ class StageTrainer:
         validator: Validator,
         methods: Methods,
         origin: checkpoint.Origin,
+        teacher_folder: Path | None,
     ) -> None:
         self.stage = stage
         self.folder = folder
@@ -43,7 +45,11 @@ class StageTrainer:
         self.validator = validator
         self.origin = origin
         self.dtype = choose_dtype(stage.precision, world.device)
-        self.updater = Updater(model.network.to(world.device), stage, self.dtype)
+        teacher = None
+        if teacher_folder is not None:
+            max_length = model.card.max_length
+            teacher = Teacher.load(teacher_folder, max_length=max_length, device=world.device, dtype=self.dtype)
+        self.updater = Updater(model.network.to(world.device), stage, self.dtype, teacher)
         self.methods = methods
         for method in methods.all:
             method.attach(model, self.updater)
@@ -62,7 +68,8 @@ class StageTrainer:
         if not has_finished:
             self.world.lead(lambda: stage_folder.mark_unfinished(self.folder))
         if has_new_settings or not has_finished:
-            self._choose_backends()
+            with self.world.together():
+                startup.choose_backends(self.updater)
         if has_new_settings:
             self._begin()
         if not has_finished:
@@ -82,11 +89,6 @@ class StageTrainer:
         )
 
     # Before the first update
-
-    def _choose_backends(self) -> None:
-        with self.world.together():
-            chosen = startup.checked_backends(self.model.card.model, self.stage, self.world.device, self.dtype)
-        self.updater.weights.network.backends = chosen
 
     def _begin(self) -> None:
         """A checkpoint before the first update, which records the settings and is there to go back to."""

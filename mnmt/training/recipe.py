@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -68,6 +68,8 @@ class Criss(EveryRound):
             raise ValueError(f"gold = {self.gold!r} needs {{pair}}, since there are several pairs")
         if self.training.corpora:
             raise ValueError("training.corpora is for stages; a round trains on the whole seed and on its mined pairs")
+        if self.training.needs_teacher:
+            raise ValueError("a round cannot have a teacher; distil in a stage, or with `mnmt train` afterwards")
         if self.training.denoising == 1:
             raise ValueError("training.denoising = 1 would leave no share for the mined pairs")
         return self
@@ -112,8 +114,15 @@ class Recipe(Settings):
                     raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
             _check_corpora(stage, self.data, f"stages.{name}")
             _check_methods(stage, self.data, f"stages.{name}")
+            if stage.needs_teacher:
+                _check_teacher(stage, later=self.stages.keys() - earlier, table=f"stages.{name}")
             earlier.append(name)
         return self
+
+    def outside_teachers(self) -> dict[str, Path]:
+        """The teachers that are no stage of this recipe, by the stage that each teaches."""
+        teachers = {name: stage.teacher for name, stage in self.stages.items() if stage.needs_teacher}
+        return {name: Path(teacher) for name, teacher in teachers.items() if teacher and teacher not in self.stages}
 
     def seed_of(self, name: str) -> int:
         """The seed of a stage."""
@@ -156,6 +165,17 @@ def _check_corpora(stage: Stage, data: DataSettings, table: str) -> None:
             f"{table}.corpora has {unknown[0]!r}, which is not the name of a corpus in {places} "
             f"({', '.join(sorted(known)) or 'none has a name'})"
         )
+
+
+def _check_teacher(stage: Stage, later: Collection[str], table: str) -> None:
+    if stage.teacher is None:
+        raise ValueError(f"{table} needs a teacher, which is an earlier stage or a model's folder")
+    if stage.teacher in later:
+        raise ValueError(
+            f'{table}.teacher = {stage.teacher!r} is not an earlier stage; write a folder as "./{stage.teacher}"'
+        )
+    if stage.alpha is not None and stage.alpha > 1:
+        raise ValueError(f"{table}.alpha = {stage.alpha:g} is the teacher's share of the loss, so it is 1 at most")
 
 
 def _check_methods(stage: Stage, data: DataSettings, table: str) -> None:
@@ -343,7 +363,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
             own = stage.get(tables[-1]) if len(tables) > 1 else stage
             if isinstance(own, dict):
                 own.pop(last, None)
-                own.pop(_RIVALS.get(last), None)
+                own.pop(_RIVALS.get(last, last), None)
 
 
 def _parse_value(text: str) -> Any:

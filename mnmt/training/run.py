@@ -33,10 +33,13 @@ def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool 
     out = Path(out).expanduser()
     recipe = _checked(recipe)
     run_folder.claim(recipe, out)
-    inherited.warn_of_lost_defaults(recipe)
+    if not run_folder.has_begun(out):
+        inherited.warn_of_lost_defaults(recipe)
+        inherited.warn_of_unguarded_start(recipe)
     with storage.exclusively(out, wait=True):
         run_folder.check_same_run(recipe, out, allow_changes)
-        vocabulary = Vocabulary.load(recipe.initial_model) if recipe.initial_model else None
+        owner = inherited.vocabulary_owner(recipe)
+        vocabulary = Vocabulary.load(owner) if owner else None
         prepare_data(recipe.data, out / "data", vocabulary)
         data = PreparedData(out / "data")
         run_folder.check_same_data(data, out)
@@ -72,6 +75,8 @@ def train(
             data = PreparedData(out / "data")
             recipe = epochs.with_updates(recipe, out, data, processes)
             lineage = Lineage(out, recipe.stages, recipe.initial_model, data)
+            for name, teacher in recipe.outside_teachers().items():
+                lineage.check_teachers_vocabulary(name, teacher)
             validators = {name: _validator(lineage, name) for name in names}
             for name in names:
                 _check_stage(recipe.stages[name], out / name, recipe.model.dropout, processes)
@@ -83,6 +88,7 @@ def train(
                     if processes.leads:
                         lock.enter_context(storage.exclusively(out / name))
                         _check_still_ours(recipe, out / name, allow_changes)
+                        run_folder.check_same_teacher(lineage.teacher(name), out / name, allow_changes)
                 _train_stage(recipe, lineage, name, validators[name], processes)
 
 
@@ -136,6 +142,7 @@ def _train_stage(recipe: Recipe, lineage: Lineage, name: str, validator: Validat
                 validator=validator,
                 methods=Methods(setting),
                 origin=lineage.origin(name),
+                teacher_folder=lineage.teacher(name),
             )
     if trainer:
         trainer.run()
@@ -210,6 +217,6 @@ def _warn_of_no_gain(stage: Stage, folder: Path) -> None:
     latest = f" The latest trained one is in {folder / snapshots.LATEST}." if stage.keep_snapshots else ""
     console.print(
         f"warning: no update of stage {folder.name} improved the validation {stage.validation.best_by}, so its model "
-        f"is the one that it started from.{latest} In a new run, lower learning_rate, or choose another figure with "
-        "validation.best_by."
+        f"is the one that it started from.{latest} In a new run, lower learning_rate, choose another figure with "
+        "validation.best_by, or set validation.keep_start = false."
     )

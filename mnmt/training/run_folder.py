@@ -128,7 +128,7 @@ def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
     stored = checkpoint.read_header(folder)
     if stored is None:
         return
-    free = set(HARMLESS)
+    free = {*HARMLESS, "teacher"}  # which may move, and so is known by its weights
     if stored.stage.validation.decisive == stage.validation.decisive:
         free.add("validation")
     if stage.epochs:
@@ -138,6 +138,16 @@ def check_same_stage(stage: Stage, folder: Path, allow_changes: bool) -> None:
         raise _another_run(folder.parent, changed, f", or remove {folder}")
     if changed and not allow_changes:
         raise _another_run(folder.parent, changed, ", or pass --allow-changes to go on with the new settings")
+
+
+def check_same_teacher(teacher: Path | None, folder: Path, allow_changes: bool) -> None:
+    """Raises if the stage in `folder` began with a teacher of other weights."""
+    stored = checkpoint.read_header(folder)
+    if teacher is None or stored is None or allow_changes:
+        return
+    if stored.origin.teacher != weights_digest(teacher):
+        changed = [f"the weights of stages.{folder.name}.teacher"]
+        raise _another_run(folder.parent, changed, ", or pass --allow-changes to go on with the new teacher")
 
 
 def _initial_weights(recipe: Recipe) -> str | None:

@@ -81,6 +81,9 @@ class Stage(Settings):
     objective: Annotated[str, AfterValidator(objectives.check_name)] = objectives.DEFAULT
     alpha: NonNegativeFloat | None = None  # None: the loss's own default
     stop_gradient: bool = False
+    teacher: str | None = Field(default=None, min_length=1)  # an earlier stage's name, or else a model's folder
+    distill_temperature: float = Field(default=1.0, ge=0.01, le=100)
+    distill_beta: float = Field(default=0.0, ge=0, le=1)
     label_smoothing: Fraction = 0.1
     smoothing: Literal["torch", "fairseq"] = "fairseq"
     denoising: float = Field(default=0.0, ge=0, le=1, strict=True)  # the share of examples that are monolingual
@@ -129,6 +132,11 @@ class Stage(Settings):
         parts += [key for key in ("back_translation", "substitution", "projection") if getattr(self, key)]
         first, *others = parts
         return f"{first} with {' and '.join(others)}" if others else first
+
+    @property
+    def needs_teacher(self) -> bool:
+        """Whether its objective reads `teacher`. A stage may have the key from [training], and no use for it."""
+        return "teacher" in objectives.named(self.objective).keys
 
     def scores_like(self, other: "Stage") -> bool:
         """Whether a score of the best model under the other stage's settings compares with one under these."""

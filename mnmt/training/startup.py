@@ -29,6 +29,17 @@ _COMPARED = 2**20  # of the weights, evenly spread
 _REPLAY_TOLERANCE = 2**-5
 
 
+def choose_backends(updater: Updater) -> None:
+    """For its network and its teacher's. They read batches of one layout, so a kernel serves both or neither."""
+    networks = [updater.weights.network]
+    if updater.teacher:
+        networks.append(updater.teacher.network)
+    verdicts = [checked_backends(each.settings, updater.stage, each.device, updater.dtype) for each in networks]
+    chosen = Backends._make("torch" if "torch" in names else names[0] for names in zip(*verdicts, strict=True))
+    for network in networks:
+        network.backends = chosen
+
+
 def checked_backends(model: ModelSettings, stage: Stage, device: torch.device, dtype: torch.dtype) -> Backends:
     """For each of the layers' kernels, the native backend if it passes its check at this model's sizes, else torch."""
     native = backends.native(device)

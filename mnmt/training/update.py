@@ -17,6 +17,7 @@ from mnmt.training.memory import explaining_memory
 from mnmt.training.methods._base import Method
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.stage import Stage
+from mnmt.training.teacher import Teacher
 from mnmt.training.weights import Weights
 from mnmt.world import World
 
@@ -29,11 +30,12 @@ _WITHOUT_GRAPHS = (
 class Updater:
     """Trains a network, whose parameters it takes over, and keeps the sums for the log on the device."""
 
-    def __init__(self, network: Transformer, stage: Stage, dtype: torch.dtype) -> None:
+    def __init__(self, network: Transformer, stage: Stage, dtype: torch.dtype, teacher: Teacher | None = None) -> None:
         self.stage = stage
         self.dtype = dtype
+        self.teacher = teacher
         self.weights = Weights(network, dtype, stage.freeze)
-        self.output = output_layer(self.weights.output_weight, self.weights.network.output_bias, stage)
+        self.output = output_layer(self.weights.output_weight, self.weights.network.output_bias, stage, teacher)
         self.optimizer = Optimizer(self.weights, stage, dtype)
         self.graphs = Graphs(network.device, warning=_WITHOUT_GRAPHS)
 
@@ -77,7 +79,7 @@ class Updater:
         self._pending.zero_()
 
     def _accumulate(self, batch: Batch) -> None:
-        result = forward(self.weights.network, self.output, batch)
+        result = forward(self.weights.network, self.output, batch, self.teacher)
         if set(result.terms) != set(batch.objective.terms):
             name = type(batch.objective).__name__
             raise TypeError(f"{name} declares the terms {batch.objective.terms}, but returned {tuple(result.terms)}")

@@ -44,11 +44,14 @@ def test_a_stage_that_only_does_harm_keeps_its_start(start, corpus, tmp_path, ca
     assert first["loss"] < min(line["loss"] for line in later)
     assert (stage / "weights.safetensors").read_bytes() == (start / "weights.safetensors").read_bytes()
     assert [path.name for path in (stage / "snapshots").iterdir()] == ["00000004"]
-    assert "no update of stage tuned improved the validation loss" in capsys.readouterr().err
+    messages = capsys.readouterr().err
+    assert "no update of stage tuned improved the validation loss" in messages
+    assert "does not compare" not in messages
 
     old = tune(start, corpus, tmp_path / "old", HARMFUL, "version=2")
     assert checkpoint.read_header(old).progress.best_update > 0
     assert torch.equal(state(old), state(stage))
+    assert "stage tuned does not compare its models with initial_model" in capsys.readouterr().err
 
 
 def test_update_0_counts_once_in_a_resumed_run(start, corpus, tmp_path, monkeypatch):

@@ -30,6 +30,7 @@ class Pass(NamedTuple):
     memory: str | None = None
     detach_memory: bool = False  # True: no gradient goes back to that pass
     trains_decoder: bool = True  # False: the gradient goes through the decoder, but to none of its parameters
+    by_teacher: bool = False  # True: through the stage's teacher. The objective must have "teacher" among its keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +53,13 @@ class OutputLayer:
 
     weight: Tensor  # [vocabulary, width]
     options: Mapping[str, Any]  # for any `linear_` loss, which then returns its sum over the tokens, and its stats
+    teacher: "OutputLayer | None" = None  # that of the stage's teacher
 
     def detached(self) -> "OutputLayer":
         """The same layer, which gets no gradient."""
         bias = self.options["bias"]
-        return OutputLayer(self.weight.detach(), {**self.options, "bias": None if bias is None else bias.detach()})
+        options = {**self.options, "bias": None if bias is None else bias.detach()}
+        return OutputLayer(self.weight.detach(), options, self.teacher)
 
 
 @dataclasses.dataclass(frozen=True)
