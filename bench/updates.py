@@ -51,7 +51,9 @@ class Training:
             self.updater.graphs.recorder = graphs.recorder_for(self.world.device)
         starts_word = np.random.default_rng(0).random(size.vocab) < 0.7
         model = types.SimpleNamespace(
-            vocabulary=types.SimpleNamespace(tag=lambda _: TAG, mask=UNK, starts_word=starts_word),
+            vocabulary=types.SimpleNamespace(
+                tag=lambda _: TAG, source_tag=lambda _: TAG, mask=UNK, starts_word=starts_word
+            ),
             card=types.SimpleNamespace(model=size.settings, max_length=MAX_LENGTH),
         )
         self.feed = Feed(

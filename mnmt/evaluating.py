@@ -22,6 +22,7 @@ from mnmt.evaluation.sets import Task, choose_directions, choose_sets, name_sets
 from mnmt.evaluation.systems import Origin, System, find_baseline, find_systems
 from mnmt.evaluation.tokenizers import Tokenizers
 from mnmt.model.folder import model_files, read_card
+from mnmt.model.tags import tags_source
 from mnmt.training import journal, run_folder
 from mnmt.training.recipe import load_recipe
 
@@ -130,7 +131,10 @@ def evaluate(
 
 
 def _from_patterns(patterns: Sequence[_Path], folder: Path, model: Path, directions: Sequence[str]) -> list[Bitext]:
-    languages = Vocabulary.load(model).languages
+    vocabulary = Vocabulary.load(model)
+    untagged_sources = [direction.split("-")[0] for direction in read_card(model).directions]
+    typed_codes = [code for direction in directions for code in direction.split("-") if vocabulary.knows(code)]
+    languages = list(dict.fromkeys([*vocabulary.languages, *untagged_sources, *typed_codes]))
     return [bitext for pattern in patterns for bitext in find_files(os.fspath(pattern), folder, languages, directions)]
 
 
@@ -177,11 +181,13 @@ def _inputs(models: Sequence[Path], bitexts: Sequence[Bitext], recipe: _Path | N
 def _translatable_by_all(systems: Sequence[System], directions: list[str]) -> list[str]:
     for system in systems:
         for model in system.models:
-            languages = Vocabulary.load(model).languages
-            if system.pivot is not None and system.pivot not in languages:
+            vocabulary = Vocabulary.load(model)
+            languages = vocabulary.languages
+            if system.pivot is not None and not vocabulary.knows(system.pivot):
                 raise MnmtError(f"{model} cannot go through {system.pivot!r}; it has {', '.join(languages)}")
-            tags_source = read_card(model).model.tags != "target"
-            directions = translatable(directions, model, languages, tags_source)
+            codes = [code for direction in directions for code in direction.split("-") if vocabulary.knows(code)]
+            languages = list(dict.fromkeys(languages + codes))  # a test set may say deu_Latn for de
+            directions = translatable(directions, model, languages, tags_source(read_card(model).model.tags))
     return directions
 
 

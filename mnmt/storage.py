@@ -228,9 +228,13 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
         return unstamp(kind, path.read_bytes(), path)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: str | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], header: str | None = None, *, for_transformers: bool = False
+) -> None:
     """Writes a safetensors file, whole or not at all, with `header` in its metadata."""
     metadata = None if header is None else {"mnmt": header}
+    if for_transformers:
+        metadata = {"format": "pt"}
     with replacing(path) as partial:
         safetensors.torch.save_file(dict(tensors), partial, metadata)
         partial.chmod(partial.parent.stat().st_mode & 0o666)  # by the umask; safetensors leaves it private

@@ -57,12 +57,16 @@ void bind_network(nb::module_& m) {
   nb::class_<Stack>(m, "PackedStack")
       .def("__init__", init_stack, "positions"_a, "first_norm"_a, "layers"_a, "last_norm"_a);
 
-  const auto init = [](Network* self, Isa isa, int64_t width, int64_t heads, bool is_post_norm, bool is_gelu,
+  nb::enum_<Activation>(m, "Activation")
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("swish", Activation::swish);
+  const auto init = [](Network* self, Isa isa, int64_t width, int64_t heads, bool is_post_norm, Activation activation,
                        uintptr_t embedding, float scale, Stack encoder, Stack decoder, Linear output) {
-    new (self) Network{isa, width, heads, is_post_norm, is_gelu, At{embedding}, scale, encoder, decoder, output};
+    new (self) Network{isa, width, heads, is_post_norm, activation, At{embedding}, scale, encoder, decoder, output};
   };
   nb::class_<Network>(m, "PackedNetwork")
-      .def("__init__", init, "isa"_a, "width"_a, "heads"_a, "is_post_norm"_a, "is_gelu"_a, "embedding"_a,
+      .def("__init__", init, "isa"_a, "width"_a, "heads"_a, "is_post_norm"_a, "activation"_a, "embedding"_a,
            "embedding_scale"_a, "encoder"_a, "decoder"_a, "output"_a)
       .def("search", search, "batch"_a, "rules"_a, "limits"_a, "keys"_a, without_gil)
       .def("score", score, "batch"_a, "targets"_a, without_gil);

@@ -154,11 +154,12 @@ void Decoder::feed_forward(const FeedForwardBlock& block) {
   const int64_t size = block.up.outputs();
   const Rows input = block_input(block.norm, block.up);
   const Rows hidden = hidden_room_.rows(stream_.count, size);
-  if (network_.is_gelu) {
-    block.up.multiply(input, hidden, Finish::store, threads_);
-    for_each_row(hidden.count, size, threads_, [&](int64_t row) { loops_.gelu(hidden[row], size); });
-  } else {
+  if (network_.activation == Activation::relu) {
     block.up.multiply(input, hidden, Finish::relu, threads_);
+  } else {
+    const auto activate = network_.activation == Activation::gelu ? loops_.gelu : loops_.swish;
+    block.up.multiply(input, hidden, Finish::store, threads_);
+    for_each_row(hidden.count, size, threads_, [&](int64_t row) { activate(hidden[row], size); });
   }
   add_block_output(block.norm, block.out, hidden);
 }

@@ -45,12 +45,14 @@ struct Stack {
   Norm last_norm;
 };
 
+enum class Activation { relu, gelu, swish };
+
 struct Network {
   Isa isa;
   int64_t width;
   int64_t heads;
   bool is_post_norm;
-  bool is_gelu;
+  Activation activation;
   const float* embedding;  // [V, width]
   float embedding_scale;
   Stack encoder;

@@ -32,6 +32,16 @@ inline void gelu(float* row, int64_t width) {
   }
 }
 
+// x·σ(x).
+inline void swish(float* row, int64_t width) {
+  for (int64_t column = 0; column < width; column += kLanes) {
+    const Vec x = vec(row + column);
+    const Vec odds = exp(-max(x, -x));
+    const Vec tail = odds / (1 + odds);  // σ(-|x|)
+    put(row + column, x * (x < 0 ? tail : 1 - tail));
+  }
+}
+
 // ---- Attention ----
 
 // Lane i of the result is the sum of the lanes of vectors[i]. Each round halves the number of vectors.
@@ -187,4 +197,4 @@ inline int64_t draw(const float* logits, int64_t count, Sampling sampling, uint3
   return winner;
 }
 
-RowLoops row_loops() { return {normalize, gelu, attend, draw}; }
+RowLoops row_loops() { return {normalize, gelu, swish, attend, draw}; }

@@ -118,8 +118,9 @@ struct Sampling {
 struct RowLoops {
   // Layer norm. `out` may be `row`.
   void (*normalize)(const float* row, int64_t width, const float* gain, const float* shift, float* out);
-  // In place.
+  // These two work in place.
   void (*gelu)(float* row, int64_t width);
+  void (*swish)(float* row, int64_t width);
   // `scratch` has room for padded_to_any_step(keys.count) floats for each head.
   void (*attend)(Heads, const float* query, Keys, float* scratch, float* out);
   // Draws a column, or gives -1 if none has a finite logit. `scratch` has room for the row, in whole steps.

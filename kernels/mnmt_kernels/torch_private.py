@@ -31,6 +31,6 @@ def stop_allocating_to_pool(device_index: int, pool: tuple[int, int]) -> None:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """`F.linear` and then "none", "relu" or "gelu", by the oneDNN operator that `torch.compile` uses on a CPU."""
+    """`F.linear` and then "none", "relu", "gelu" or "swish", by the oneDNN operator that `torch.compile` uses."""
     approximation = "none" if activation == "gelu" else ""  # the exact GELU
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], approximation)

@@ -113,17 +113,18 @@ def export(
     kind: Annotated[Literal["ctranslate2", "transformers"], Option("--format")] = "ctranslate2",
     quantization: Annotated[str | None, Option(help="int8, float16, or another of CTranslate2's types.")] = None,
 ) -> None:
-    """Convert a model for CTranslate2 or transformers. The second takes only one that started from mBART."""
+    """Convert a model for CTranslate2 or transformers."""
     from mnmt.model.export import export
-    from mnmt.model.mbart import export_mbart
+    from mnmt.model.families.exporting import export_model
 
     if kind == "ctranslate2":
         export(model, out, quantization)
+        console.print(f"The CTranslate2 model is in {out}")
     elif quantization is None:
-        export_mbart(model, out)
+        family = export_model(model, out)
+        console.print(f"The transformers model is in {out}: a {family.network.architecture} with a {family.tokenizer}")
     else:
         raise MnmtError("--quantization is a setting of --format ctranslate2")
-    console.print(f"The {'CTranslate2' if kind == 'ctranslate2' else kind} model is in {out}")
 
 
 @app.command("import")
@@ -135,13 +136,13 @@ def import_(
         Option(metavar="TEXT", help="Keep only the pieces that this file uses. Give it once for each file."),
     ] = None,
 ) -> None:
-    """Make a model from an mBART checkpoint. It takes transformers' mBART-25 or mBART-50, with its tokenizer."""
+    """Make a model from a transformers checkpoint. It takes mBART, NLLB, M2M100 or Marian, with its tokenizer."""
     from mnmt.data.formats.reader import read_sentences
-    from mnmt.model.mbart import import_mbart
+    from mnmt.model.families.importing import import_model
 
     if missing := [path for path in trim or () if not path.is_file()]:
         raise MnmtError(f"there is no file {missing[0]}")
-    model = import_mbart(name, out, (line for path in trim for line in read_sentences(path)) if trim else None)
+    model = import_model(name, out, (line for path in trim for line in read_sentences(path)) if trim else None)
     count, embedding = sum(p.numel() for p in model.network.parameters()), model.network.embedding.weight.numel()
     console.print(
         f"The model is in {out}: {len(model.vocabulary):,} pieces and {count:,} parameters, which with their "

@@ -16,12 +16,12 @@ _ENCODER = "One of mnmt's models, or a sentence-transformers model's folder or n
 Pooling = Annotated[Literal["mean", "max"], Option(help="Of an mnmt model's states.")]
 Tag = Annotated[
     str | None,
-    Option(help="The tag that an mnmt model sees on all text.  [default: en; for mBART's tags, the text's language]"),
+    Option(help="The tag that an mnmt model sees on all text.  [default: en; if it tags sources, the text's language]"),
 ]
 Encoding = Annotated[str, Option(help="Of the text files.")]
 Ids = Annotated[bool, Option("--ids", help="Each line is an ID, a tab and a sentence, as in BUCC.")]
 Embeddings = Annotated[Path | None, Option(help="A row for each line: .npy, or raw floats.")]
-Language = Annotated[str | None, Option(help="For a file of several languages, for --clean, and for mBART's tags.")]
+Language = Annotated[str | None, Option(help="For a file of several languages, --clean, and a source's tag.")]
 Column = Annotated[str | None, Option(help="The name or number of the column to read, if the text is a table.")]
 _TEXT = "One sentence a line, or a corpus in another format. It may be compressed."
 

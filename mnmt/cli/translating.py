@@ -32,7 +32,7 @@ def translate(
     model: ModelPath,
     to: Annotated[str, Option(help="The language to translate into.")],
     source: Annotated[
-        str | None, Option("--from", help="The input's language, for --split-sentences and for mBART's tags.")
+        str | None, Option("--from", help="The input's language, for --split-sentences, mBART, NLLB and M2M100.")
     ] = None,
     file: Annotated[
         Path | None, Option("--input", help="A file, plain or compressed, in place of standard input.")
@@ -87,7 +87,7 @@ def score(
     targets: Annotated[Path, Argument(help="Their translations, line for line.")],
     to: Annotated[str, Option(help="The language of the targets.")],
     source: Annotated[
-        str | None, Option("--from", help="The language of the sources. Only a model with mBART's tags needs it.")
+        str | None, Option("--from", help="The language of the sources. Only mBART, NLLB and M2M100 need it.")
     ] = None,
     output: _Output = None,
     tokens: Annotated[bool, Option("--tokens", help="Also write each piece and its log-probability.")] = False,

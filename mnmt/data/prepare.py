@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mnmt import storage
@@ -12,7 +12,9 @@ from mnmt.data.cleaning import Judged
 from mnmt.data.corpus import (
     Bitext,
     CleanSettings,
+    Corpus,
     DataSettings,
+    Monolingual,
     Text,
     find_bitexts,
     find_texts,
@@ -36,8 +38,13 @@ _FREE = {"folder", "test"}  # the text may move, and the test sets change, witho
 _JUDGED_FOR_ORDER = 50  # pairs
 
 
-def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | None = None) -> None:
-    """Prepares `folder`, or checks that it was prepared from these settings and files."""
+def prepare_data(
+    settings: DataSettings, folder: Path, vocabulary: Vocabulary | None = None, *, tags_source: bool = True
+) -> None:
+    """Prepares `folder`, or checks that it was prepared from these settings and files.
+
+    A given vocabulary needs a tag for each target's language, and with `tags_source` for each source's too.
+    """
     if folder.exists():
         _check_unchanged(PreparedData(folder), settings, vocabulary)
         return
@@ -46,8 +53,11 @@ def prepare_data(settings: DataSettings, folder: Path, vocabulary: Vocabulary | 
     valid = find_bitexts(settings.valid, settings.folder)
     texts = find_texts(settings.monolingual, settings.folder)
     taught: list[Bitext | Text] = [*train, *texts]
-    languages = _model_languages(taught, vocabulary)
-    _check_languages(settings, languages)
+    languages = sorted({language for source in taught for language in source.languages})
+    if vocabulary is None:
+        _check_languages(settings, languages)
+    else:
+        _check_tags(settings, vocabulary, tags_source)
     for bitext in [*train, *valid]:
         _warn_of_swapped_sides(bitext)
     unseen = cleaning.fingerprints(valid) | _test_fingerprints(settings)
@@ -102,31 +112,51 @@ def _each_once(sources: Sequence[Sequence[Judged]]) -> list[Judged]:
     return list(firsts.values())
 
 
-def _model_languages(sources: Sequence[Bitext | Text], vocabulary: Vocabulary | None) -> list[str]:
-    """The languages of the training text, or those of a given vocabulary, which must include them."""
-    languages = sorted({language for source in sources for language in source.languages})
-    if vocabulary is None:
-        return languages
-    try:
-        for language in languages:
-            vocabulary.tag(language)
-    except MnmtError as error:
-        raise MnmtError(f"[data] does not suit initial_model: {error}") from None
-    return vocabulary.languages
+def tagged_languages(corpora: Iterable[Corpus | Monolingual], tags_source: bool) -> list[str]:
+    """The languages of these corpora that need a tag: the targets, and with `tags_source` the sources too."""
+    languages: set[str] = set()
+    for corpus in corpora:
+        if isinstance(corpus, Corpus) and not corpus.both_ways and not tags_source:
+            languages.update(pair.split("-")[1] for pair in corpus.all_pairs)
+        else:
+            languages.update(corpus.all_languages)
+    return sorted(languages)
 
 
 def _check_languages(settings: DataSettings, languages: Sequence[str]) -> None:
-    """A validation set in an unknown language is an error. A test set may have one as its source."""
+    """For a new vocabulary. A validation set in an unknown language is an error."""
     for bitext in find_bitexts(settings.valid, settings.folder):
         if not set(bitext.languages) <= set(languages):
             raise MnmtError(
                 f"data.valid has {bitext.first}-{bitext.second}, but data.train has only {', '.join(languages)}"
             )
-    targets: set[str] = set()
-    for bitext in find_bitexts(settings.test, settings.folder):
-        targets.update(bitext.languages if bitext.both_ways else [bitext.second])
-    if unknown := ", ".join(sorted(targets.difference(languages))):
-        console.print(f"warning: data.train has no {unknown}, so data.test cannot be scored into it")
+    _warn_of_unknown_targets(settings, languages, "data.train")
+
+
+def _check_tags(settings: DataSettings, vocabulary: Vocabulary, tags_source: bool) -> None:
+    """For an initial model's vocabulary."""
+    corpora: list[Corpus | Monolingual] = [*settings.train, *settings.valid, *settings.monolingual]
+    for corpus in corpora:
+        for language in tagged_languages([corpus], tags_source):
+            try:
+                vocabulary.tag(language)
+            except MnmtError as error:
+                message = f"[data] does not suit initial_model: {error}"
+                if not tags_source and _is_target_only_on_the_way_back(language, corpus):
+                    message += f". If {language} is only a source, give its corpus both_ways = false"
+                raise MnmtError(message) from None
+    _warn_of_unknown_targets(settings, [*vocabulary.languages, *vocabulary.codes], "initial_model")
+
+
+def _is_target_only_on_the_way_back(language: str, corpus: Corpus | Monolingual) -> bool:
+    return isinstance(corpus, Corpus) and not any(pair.endswith(f"-{language}") for pair in corpus.all_pairs)
+
+
+def _warn_of_unknown_targets(settings: DataSettings, languages: Sequence[str], owner: str) -> None:
+    """A test set may have an unknown language as its source."""
+    targets = tagged_languages(settings.test, tags_source=False)
+    if unknown := ", ".join(language for language in targets if language not in languages):
+        console.print(f"warning: {owner} has no {unknown}, so data.test cannot be scored into it")
 
 
 def _warn_of_swapped_sides(bitext: Bitext) -> None:
@@ -183,7 +213,8 @@ def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Voc
     manifest = data.manifest
     changed = changes(manifest.settings, settings, data.folder / MANIFEST, path="data", free=_FREE)
     if not changed:
-        stored = [shard.sha256 for shard in manifest.shards] + [shard.digests for shard in manifest.monolingual]
+        stored = [shard.sha256 for shard in manifest.shards if shard.sha256]
+        stored += [shard.digests for shard in manifest.monolingual]
         for source, digests in zip(training_sources(settings), stored, strict=True):
             changed += changed_texts(source.paths, digests)
     if vocabulary is not None and vocabulary.pieces != data.vocabulary.pieces:

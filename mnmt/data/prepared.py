@@ -36,7 +36,7 @@ class Shard(_AnyShard):
     pairs: int
     empty: int
     too_long: int
-    sha256: list[str]  # of the text files
+    sha256: list[str]  # of the text files. Empty: it is the shard before, the other way round
 
 
 class TextShard(_AnyShard):

@@ -1,7 +1,9 @@
 """A sentencepiece vocabulary shared by all languages, with a tag for each."""
 
+import dataclasses
 import functools
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,23 +14,36 @@ from numpy.typing import NDArray
 from mnmt import storage
 from mnmt.data.spaces import has_lossless_rules, one_line, with_tidy_rules
 from mnmt.data.spaces import tidy as tidy
+from mnmt.data.splitters import Splitters
+from mnmt.data.vocabulary_extras import Extras, Notes, Style
 from mnmt.errors import MnmtError
 
-# mBART's vocabulary has the same EOS, and the others elsewhere.
+# Every vocabulary has this EOS. Those of mBART, NLLB and M2M100 have the other two elsewhere.
 PAD = 0
 UNK = 1
 EOS = 2
+#: The tag of the language that a Marian model translates into when it is given none.
+NO_TAG = -1
 FILE_NAME = "vocabulary.model"
-_MBART_CODE = re.compile("[a-z]{2}_[A-Z]{2}")
+#: How each style spells the tag of a language's code.
+TAG_SPELLINGS: dict[Style, str] = {"own": "<{}>", "mbart": "{}", "nllb": "{}", "m2m100": "__{}__", "marian": ">>{}<<"}
+_BARE_CODE = re.compile(r"([A-Za-z][A-Za-z0-9]*_\w+)")  # de_DE, deu_Latn
 # A space, or a script that has none between its words: Thai, Lao, Tibetan, Burmese, Khmer, kana and Han.
 _WORD_START = re.compile("[▁\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
-class Vocabulary:
-    """Tags and `</s>` are control symbols, which no text encodes to.
+def code_of_tag(piece: str, style: Style) -> str | None:
+    """The language's code, if the piece is spelt as a tag."""
+    spelling = TAG_SPELLINGS[style]
+    match = re.fullmatch(_BARE_CODE if spelling == "{}" else spelling.format("(.+)"), piece)
+    return match[1] if match else None
 
-    In ours a tag is `<de>`, and rare characters fall back to their bytes. In mBART's, which starts with `<s>`, a tag is
-    `de_DE` and answers to "de" too.
+
+class Vocabulary:
+    """Tags and `</s>` are control symbols, which no text encodes to. A piece's number is its row in the embedding.
+
+    In ours a tag is `<de>`, and rare characters fall back to their bytes. An imported one keeps its own tags, such as
+    `de_DE` or `deu_Latn`, which answer to "de" too.
     """
 
     def __init__(self, serialized: bytes) -> None:
@@ -36,22 +51,34 @@ class Vocabulary:
         self._processor = sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(serialized)
         self.pieces: list[str] = self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
-        self._controls = [i for i in range(len(self)) if self._processor.is_control(i) and i != EOS]
-        self.is_mbart = self.pieces[0] == "<s>"
+        self.controls = [i for i in range(len(self)) if self._processor.is_control(i) and i != EOS]
+        self.unk: int = self._processor.unk_id()
         self.is_lossless = has_lossless_rules(self._processor)
         self.tidy = one_line if self.is_lossless else tidy  # what it does to white space
-        self._codes: dict[str, int] = {}  # mBART's full codes, such as de_DE
+
+        self.extras = Extras.read(serialized)  # ours and mBART's have none
+        self.notes = self.extras.notes if self.extras else Notes(style="mbart" if self.pieces[0] == "<s>" else "own")
+        self.style = self.notes.style
+        self.splitters = Splitters(serialized, self.extras, self.unk) if self.extras and self.extras.source else None
+        self.splits_targets_apart = bool(self.extras and self.extras.target)
+
+        self.codes = self._find_codes()  # the tags, by their whole codes, such as de_DE
         self._tags: dict[str, int] = {}  # by language
-        if self.is_mbart:
-            self._codes = {self.pieces[i]: i for i in self._controls if _MBART_CODE.fullmatch(self.pieces[i])}
-            for code, i in self._codes.items():
-                language = code[:2]
-                if language in self._tags:  # an earlier code has the short name
-                    language = code
-                self._tags[language] = i
-        else:
-            self._tags = {self.pieces[i][1:-1]: i for i in self._controls if i > EOS}
-        self.mask: int = self._processor.piece_to_id("<mask>") if self.is_mbart else UNK  # no text of ours needs UNK
+        for code, tag in self.codes.items():
+            language = self.notes.names.get(code, code.partition("_")[0] if self._has_bare_tags else code)
+            self._tags[code if language in self._tags else language] = tag  # an earlier code may have the short name
+        self.mask: int = self._processor.piece_to_id("<mask>") if self._has_bare_tags else self.unk
+
+    def _find_codes(self) -> dict[str, int]:
+        codes = {self.notes.untagged: NO_TAG} if self.notes.untagged else {}
+        for i in self.controls:
+            if i > EOS and (code := code_of_tag(self.pieces[i], self.style)):
+                codes[code] = i
+        return codes
+
+    @property
+    def _has_bare_tags(self) -> bool:
+        return TAG_SPELLINGS[self.style] == "{}"
 
     @classmethod
     def load(cls, folder: Path) -> "Vocabulary":
@@ -71,40 +98,80 @@ class Vocabulary:
 
     def for_export(self) -> "Vocabulary":
         """The same pieces, with rules by which sentencepiece alone splits a line as `encode` does."""
-        return self if self.is_lossless else Vocabulary(with_tidy_rules(self.serialized))
+        if self.is_lossless:
+            return self
+        serialized = with_tidy_rules(self.serialized)
+        if self.extras and self.extras.source:
+            source = with_tidy_rules(self.extras.source)
+            target = self.extras.target and with_tidy_rules(self.extras.target)
+            serialized = dataclasses.replace(self.extras, source=source, target=target).written_into(serialized)
+        return Vocabulary(serialized)
+
+    def their_order(self) -> list[int]:
+        """Our rows, in the order of the checkpoint that it was imported from."""
+        moved = self.notes.their_rows
+        order = list(range(len(moved), len(self)))
+        for row in sorted(range(len(moved)), key=moved.__getitem__):
+            order.insert(moved[row], row)
+        return order
 
     def __len__(self) -> int:
         return len(self.pieces)
 
     @property
     def languages(self) -> list[str]:
-        """The languages that have a tag."""
+        """The languages that it can translate into."""
         return list(self._tags)
 
+    def knows(self, language: str) -> bool:
+        """Whether `tag` takes this name or code."""
+        return language in self.codes or language in self._tags
+
     def tag(self, language: str) -> int:
-        """The id of a language's tag."""
-        if language in self._codes:
-            return self._codes[language]
+        """The id of a language's tag, or NO_TAG."""
+        if language in self.codes:
+            return self.codes[language]
         if language not in self._tags:
-            raise MnmtError(f"unknown language {language!r}; this model has {', '.join(self._tags)}")
+            only = "translates only into" if list(self._tags.values()) == [NO_TAG] else "has"
+            raise MnmtError(f"unknown language {language!r}; this model {only} {', '.join(self._tags)}")
         return self._tags[language]
+
+    def source_tag(self, language: str) -> int:
+        """Like `tag`. A language without one gets a number below NO_TAG, which tells it from others and is no row."""
+        return self.tag(language) if self.knows(language) else NO_TAG - 1 - zlib.crc32(language.encode())
+
+    def spell_tag(self, language: str) -> str:
+        """The control symbol that would be the tag of a language that it lacks."""
+        if self._has_bare_tags and not _BARE_CODE.fullmatch(language):
+            return f"{language}_XX"
+        return TAG_SPELLINGS[self.style].format(language)
 
     def never_output(self) -> list[int]:
         """Padding, `<unk>`, the tags, and the bytes of control characters, one of which would end the line."""
         control_bytes = self._processor.piece_to_id([f"<0x{byte:02X}>" for byte in range(32)])
-        return sorted({self._processor.unk_id(), *self._controls, *control_bytes})
+        return sorted({self.unk, *self.controls, *control_bytes})
 
     @functools.cached_property
     def starts_word(self) -> NDArray[np.bool_]:
         """Whether each piece begins a word. In a script without spaces, every piece does."""
         return np.array([_WORD_START.match(piece) is not None for piece in self.pieces])
 
-    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        """The ids of each sentence's pieces, without a tag or `</s>`."""
-        return self._processor.encode([self.tidy(sentence) for sentence in sentences]) if sentences else []
+    def encode(self, sentences: Sequence[str], *, target: bool = False) -> list[list[int]]:
+        """The ids of each sentence's pieces, without a tag or `</s>`. Marian splits a `target` by another model."""
+        tidied = [self.tidy(sentence) for sentence in sentences]
+        if not tidied:
+            return []
+        return self.splitters.encode(tidied, target) if self.splitters else self._processor.encode(tidied)
+
+    def split(self, sentences: Sequence[str], *, target: bool = False) -> list[list[str]]:
+        """Like `encode`, but it gives the text of each piece, even of one that has no row."""
+        tidied = [self.tidy(sentence) for sentence in sentences]
+        return self.splitters.split(tidied, target) if self.splitters else self._processor.encode(tidied, out_type=str)
 
     def count(self, sentence: str) -> int:
-        """The number of pieces in a sentence."""
+        """The number of pieces in a sentence, as a source or as a target, whichever is more."""
+        if self.splitters:
+            return max(len(self.split([sentence], target=target)[0]) for target in (False, True))
         return len(self._processor.encode(self.tidy(sentence)))
 
     def decode(self, ids: list[int]) -> str:

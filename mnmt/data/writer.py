@@ -58,10 +58,22 @@ class Writer:
 
     def add_bitext(self, split: _Split, bitext: Bitext, files: Sequence[Judged]) -> None:
         """Writes the pairs of a bitext's `files`, and adds their entry to `shards`."""
+        if not (bitext.both_ways and self.vocabulary.splits_targets_apart):
+            self._add_pairs(split, bitext, files)
+            return
+        # A sentence has other pieces as a source than as a target, so each direction needs a shard.
+        one_way = dataclasses.replace(bitext, both_ways=False)
+        self._add_pairs(split, one_way, files)
+        way_back = dataclasses.replace(one_way, first=bitext.second, second=bitext.first)
+        self._add_pairs(split, way_back, files, is_way_back=True)
+
+    def _add_pairs(self, split: _Split, bitext: Bitext, files: Sequence[Judged], is_way_back: bool = False) -> None:
+        """On the way back each row is reversed, and the files' digests are left to the shard before."""
         pair = f"{bitext.first}-{bitext.second}"
         name = f"{self._number}.{split}.{pair}"
         dropped = _Dropped()
-        pairs = self._kept(files, dropped, max_ratio=self.max_ratio if split == "train" else None)
+        max_ratio = self.max_ratio if split == "train" else None
+        pairs = self._kept(files, dropped, max_ratio=max_ratio, reverse=is_way_back)
         count = self._write(name, itertools.chain.from_iterable(pairs)) // 2
         self._report(f"{split} {pair}", bitext.paths, f"{count} pairs kept", dropped, enough=count > 0)
         shard = Shard(
@@ -73,12 +85,13 @@ class Writer:
             pairs=count,
             empty=dropped.empty,
             too_long=dropped.too_long,
-            sha256=[digest(path) for path in bitext.paths],
+            sha256=[] if is_way_back else [digest(path) for path in bitext.paths],
             corpus=bitext.name,
             weight=bitext.weight,
             cleaned=dropped.cleaned,
         )
-        _warn_of_copies(files, shard.sha256)
+        if not is_way_back:
+            _warn_of_copies(files, shard.sha256)
         self.shards.append(shard)
 
     def add_text(self, text: Text, files: Sequence[Judged]) -> None:
@@ -112,11 +125,13 @@ class Writer:
         """The next shard's."""
         return len(self.shards) + len(self.text_shards)
 
-    def _kept(self, files: Sequence[Judged], dropped: _Dropped, max_ratio: float | None) -> Iterator[list[Pieces]]:
+    def _kept(
+        self, files: Sequence[Judged], dropped: _Dropped, max_ratio: float | None, reverse: bool = False
+    ) -> Iterator[list[Pieces]]:
         """The pieces of each pair, or lone sentence, that is kept. The others are counted."""
         for judged in files:
             left_out = judged.left_out()
-            for row in self._encode(judged):
+            for row in self._encode((row[::-1] for row in judged) if reverse else judged):
                 shortest = min(map(len, row))
                 longest = max(map(len, row))
                 if not shortest:
@@ -127,15 +142,16 @@ class Writer:
                     left_out["max_ratio"] += 1
                 else:
                     yield row
-            cleaning.report(judged, left_out)
+            if not reverse:
+                cleaning.report(judged, left_out)
             dropped.cleaned.update(left_out)
 
     def _encode(self, rows: Iterable[Row]) -> Iterator[list[Pieces]]:
+        """A row's last sentence is a target."""
         for block in _blocks(rows):
-            width = len(block[0])  # sentences in a row
-            encoded = self.vocabulary.encode([sentence[:_LONGEST] for row in block for sentence in row])
-            for start in range(0, len(encoded), width):
-                yield encoded[start : start + width]
+            columns = [[sentence[:_LONGEST] for sentence in column] for column in zip(*block, strict=True)]
+            encoded = [self.vocabulary.encode(column, target=column is columns[-1]) for column in columns]
+            yield from map(list, zip(*encoded, strict=True))
             self.advance(len(block))
 
     def _join(self, sentences: Iterable[Pieces], most: int | None) -> Iterator[Pieces]:

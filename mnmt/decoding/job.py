@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from mnmt.data.batching import cut_by_tokens
+from mnmt.data.languages import standard_code
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding import pieces, sentences
 from mnmt.decoding.results import Hypothesis, PairScore
 from mnmt.decoding.settings import TranslationSettings
 from mnmt.errors import MnmtError
 from mnmt.model.folder import Model
-from mnmt.model.tags import decoder_prefix, tagged_source
+from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
 from mnmt_kernels.decode.problem import Batch, Found, Rules, Sampling
 
 _LARGEST_BATCH = 2**31  # tokens. No memory holds more, and numpy takes no number past 64 bits
@@ -80,16 +81,22 @@ class Job:
 
     def __post_init__(self) -> None:
         self._target_tag = self.model.vocabulary.tag(self.to)
-        self._source_tag = self.model.vocabulary.tag(self.source or self.to)
+        self._source_tag = self._find_source_tag()
         self._pivot_tag = self.model.vocabulary.tag(self.to if self.pivot is None else self.pivot)
-        if self.source is None and self.model.network.settings.tags != "target":
-            raise MnmtError(
-                "this model has mBART's tags, so it must be told the source's language: give --from, or source="
-            )
         if self.batch_tokens < 1:
             raise MnmtError(f"batch_tokens must be at least 1, got {self.batch_tokens}")
         if self.settings.split_sentences:
             sentences.split("", self.source)  # a missing library is reported before any input is awaited
+
+    def _find_source_tag(self) -> int:
+        """A model that is told only the target's language takes any source, so only a misspelt one is refused."""
+        needs_tag = tags_source(self.model.network.settings.tags)
+        if needs_tag and self.source is None:
+            raise MnmtError("this model tags its sources, so it must be told their language: give --from, or source=")
+        source = self.source or self.to
+        if self.model.knows_source(source) or (not needs_tag and standard_code(source)):
+            return self.model.vocabulary.source_tag(source)
+        return self.model.vocabulary.tag(source)  # it raises
 
     def translate(self, lines: Sequence[str]) -> list[str]:
         """The best translation of each line, or one sample."""
@@ -112,7 +119,7 @@ class Job:
         """The score of each pair."""
         numbers = range(self.first_line, self.first_line + len(sources))
         source_pieces = self._encode(sources, numbers, name=f"source {self.name}", verb="read")
-        target_pieces = self._encode(targets, numbers, name=f"target {self.name}", verb="scored")
+        target_pieces = self._encode(targets, numbers, name=f"target {self.name}", verb="scored", target=True)
         lengths = [max(map(len, pair)) for pair in zip(source_pieces, target_pieces, strict=True)]
 
         results: dict[int, PairScore] = {}
@@ -199,9 +206,11 @@ class Job:
             hypotheses.append(Hypothesis(vocabulary.decode(tokens), score=each.score, log_prob=each.log_prob))
         return hypotheses
 
-    def _encode(self, texts: Sequence[str], numbers: Sequence[int], *, name: str, verb: str) -> list[list[int]]:
+    def _encode(
+        self, texts: Sequence[str], numbers: Sequence[int], *, name: str, verb: str, target: bool = False
+    ) -> list[list[int]]:
         """The pieces of each text, as many as the model takes. There is a note for each that has more."""
-        encoded = pieces.encode(self.model.vocabulary, texts, self.model.network.max_length)
+        encoded = pieces.encode(self.model.vocabulary, texts, self.model.network.max_length, target=target)
         for number, each in zip(numbers, encoded, strict=True):
             if each.excess:
                 message = f"{name} {number} {each.excess}; only the first {len(each.pieces)} are {verb}"

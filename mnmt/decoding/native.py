@@ -18,7 +18,7 @@ def native_engine(network: Transformer, *, int8: bool) -> cpu.Network:
         width=settings.width,
         heads=settings.heads,
         is_post_norm=settings.norm == "post",
-        is_gelu=settings.activation == "gelu",
+        activation=getattr(cpu.Activation, settings.activation),
         embedding=packer.address(network.embedding.weight),
         embedding_scale=network.encoder_input.scale,
         encoder=_stack(packer, network.encoder_input, network.encoder, network.encoder_norm),

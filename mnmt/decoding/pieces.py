@@ -19,16 +19,17 @@ class Encoded(NamedTuple):
     excess: str | None  # if some were left out, how many it has, in words: "has 60 pieces"
 
 
-def encode(vocabulary: Vocabulary, texts: Sequence[str], longest: int) -> list[Encoded]:
+def encode(vocabulary: Vocabulary, texts: Sequence[str], longest: int, *, target: bool = False) -> list[Encoded]:
     """At most `longest` pieces of each text. Only the start of a huge one is read, so it takes little memory."""
     characters = _CHARACTERS_IN_A_PIECE * 2 * longest
     results = []
-    for text, pieces in zip(texts, vocabulary.encode([text[:characters] for text in texts]), strict=True):
+    starts = vocabulary.encode([text[:characters] for text in texts], target=target)
+    for text, pieces in zip(texts, starts, strict=True):
         # With as many pieces again after them, those that are kept are split as in the whole text.
         read = characters
         while read < len(text) and len(pieces) <= 2 * longest:
             read *= 2
-            (pieces,) = vocabulary.encode([text[:read]])
+            (pieces,) = vocabulary.encode([text[:read]], target=target)
 
         if len(pieces) <= longest:
             results.append(Encoded(pieces, None))

@@ -54,7 +54,7 @@ class Translator:
 
     @property
     def languages(self) -> list[str]:
-        """The codes of the languages that it has tags for."""
+        """The codes of the languages that it translates into."""
         return self._model.vocabulary.languages
 
     @property
@@ -83,7 +83,7 @@ class Translator:
 
         Args:
             to: the language to translate into.
-            source: the language of the lines. A model with mBART's tags needs it, and `split_sentences` uses it.
+            source: the language of the lines. mBART, NLLB and M2M100 need it, and `split_sentences` uses it.
             pivot: translate into this language first.
             beam, length_penalty: None takes the recipe's.
             batch_tokens: source tokens to decode at once. It changes speed and memory, not the result.
@@ -216,6 +216,11 @@ def precision_of(translator: Translator) -> str:
     """The name of the precision that it computes in, which is never "auto"."""
     names = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int8: "int8"}
     return names[translator._dtype]
+
+
+def knows_source(translator: Translator, language: str) -> bool:
+    """Whether its model has a tag for the language, or has been trained to translate from it."""
+    return translator._model.knows_source(language)
 
 
 def device_of(translator: Translator) -> torch.device:

@@ -16,7 +16,7 @@ from mnmt.devices import autocast, choose_dtype
 from mnmt.errors import MnmtError, import_extra, refuse_missing_folder
 from mnmt.model.folder import CARD, Model, model_files
 from mnmt.model.packing import Packed
-from mnmt.model.tags import tagged_source
+from mnmt.model.tags import tagged_source, tags_source
 from mnmt.model.transformer import Transformer
 from mnmt.terminal import progress_bar
 from mnmt.vectors.files import write_embeddings
@@ -36,7 +36,7 @@ class Encoder:
     language: str | None = None
 
     def of(self, language: str | None) -> "Encoder":
-        """For text in this language, which matters only to a model with mBART's tags."""
+        """For text in this language, which matters only to a model that tags its sources."""
         return dataclasses.replace(self, language=language)
 
     def encode(self, lines: list[str]) -> Embeddings:
@@ -94,7 +94,7 @@ def _is_foreign(folder: Path) -> bool:
 
 
 def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, tag: str | None) -> Encoder:
-    """With our tags every language gets the same one, or that alone would set them apart. With mBART's, its own."""
+    """Every language gets the same target's tag, or that alone would set them apart. A source's tag is its own."""
     vocabulary = model.vocabulary
     network = model.network.to(device)
     default_language = "en" if "en" in vocabulary.languages else vocabulary.languages[0]
@@ -104,10 +104,10 @@ def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, 
 
     def encode(lines: list[str], language: str | None) -> Embeddings:
         source_tag = target_tag
-        if scheme != "target" and tag is None:
+        if tags_source(scheme) and tag is None:
             if language is None:
                 raise MnmtError(
-                    "this model has mBART's tags, so it must be told the text's language: give --tag to embed, "
+                    "this model tags its sources, so it must be told the text's language: give --tag to embed, "
                     "or --src-lang and --trg-lang to mine"
                 )
             source_tag = vocabulary.tag(language)

@@ -8,7 +8,7 @@ import torch
 
 from mnmt import storage
 from mnmt.data.text import digest
-from mnmt.decoding.translator import Translator, decoding_settings, device_of, precision_of, start_job
+from mnmt.decoding.translator import Translator, decoding_settings, device_of, knows_source, precision_of, start_job
 from mnmt.evaluation.saved import FOLDER, SavedTranslations, Translation
 from mnmt.model.folder import DecodingSettings, model_files
 
@@ -91,7 +91,7 @@ class Decoder:
     def _decode(self, lines: list[str], source: str, target: str) -> Translation:
         job = start_job(
             self.translator,
-            source=source if source in self.translator.languages else None,
+            source=source if knows_source(self.translator, source) else None,
             to=target,
             settings=self.settings,
             batch_tokens=self._batch_tokens,

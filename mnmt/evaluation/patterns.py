@@ -13,6 +13,7 @@ from mnmt.settings import validate
 
 _OF_A_DIRECTION = re.compile(r"\{(pair|first|second)\}")  # these placeholders give en-de and de-en different files
 _OF_A_PAIR = re.compile(r"\{(lang|other|sorted)\}")
+_MOST_NAMED = 32  # languages in a warning. NLLB has 202
 
 
 def find_files(argument: str, folder: Path, languages: Sequence[str], directions: Sequence[str]) -> list[Bitext]:
@@ -32,7 +33,8 @@ def find_files(argument: str, folder: Path, languages: Sequence[str], directions
         )
     found = {language for bitext in bitexts for language in (bitext.first, bitext.second)}
     if not directions and (absent := [language for language in languages if language not in found]):
-        warnings.warn(f"--files {argument!r} has nothing for {', '.join(absent)}", stacklevel=2)
+        which = ", ".join(absent) if len(absent) <= _MOST_NAMED else f"{len(absent)} of the model's languages"
+        warnings.warn(f"--files {argument!r} has nothing for {which}", stacklevel=2)
     return bitexts
 
 

@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from mnmt import storage
+from mnmt.data.vocabulary import PAD
 from mnmt.errors import MnmtError, import_extra
 from mnmt.model.folder import Model
-from mnmt.model.transformer import ModelSettings, sinusoids
+from mnmt.model.positions import sinusoids
+from mnmt.model.tags import tags_source
+from mnmt.model.transformer import ModelSettings
 
 _POSITIONS = 1024  # CTranslate2 takes inputs this long by default, and fails on a position that has no row
 _RULED_OUT = -1e4  # the bias of a piece that our own search never outputs. It stays finite in float16
@@ -28,7 +31,11 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
     with storage.replacing(out) as partial:
         partial.mkdir()
         spec.save(str(partial))
-        model.vocabulary.for_export().save(partial)
+        vocabulary = model.vocabulary.for_export()
+        vocabulary.save(partial)
+        if vocabulary.splitters is not None:  # then vocabulary.model only lists the pieces
+            (partial / "source.spm").write_bytes(vocabulary.splitters.source)
+            (partial / "target.spm").write_bytes(vocabulary.splitters.target)
 
 
 def specification(network: Any, pieces: list[str], never_output: list[int]) -> Any:
@@ -63,8 +70,8 @@ def specification(network: Any, pieces: list[str], never_output: list[int]) -> A
     spec.register_target_vocabulary(pieces)
     spec.config.bos_token = "</s>"
     # With mBART's tags the caller places the source's </s>, and gives the target's tag as a prefix.
-    spec.config.decoder_start_token = None if settings.tags == "mbart25" else "</s>"
-    spec.config.add_source_eos = settings.tags == "target"
+    spec.config.decoder_start_token = {"mbart25": None, "marian": pieces[PAD]}.get(settings.tags, "</s>")
+    spec.config.add_source_eos = not tags_source(settings.tags)
     spec.config.layer_norm_epsilon = network.encoder[0].ffn.norm.eps
     spec.validate()
     return spec
@@ -77,7 +84,7 @@ def _copy_stack(stack: Any, settings: ModelSettings, *, entry: Any, layers: Any,
         rows = torch.arange(length).clamp(max=len(entry.positions) - 1)  # the last row repeats
         table = entry.positions[rows]
     else:
-        table = sinusoids(length, settings.width)
+        table = sinusoids(length, settings.width, settings.sinusoids)
     stack.position_encodings.encodings = table.numpy()
     stack.scale_embeddings = settings.scale_embedding
 

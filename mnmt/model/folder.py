@@ -13,6 +13,7 @@ from mnmt.data.text import digest
 from mnmt.data.vocabulary import FILE_NAME as VOCABULARY
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
+from mnmt.model.tags import tags_source
 from mnmt.model.transformer import ModelSettings, Transformer
 from mnmt.settings import Settings, differences, validate
 
@@ -42,7 +43,7 @@ def read_card(folder: Path) -> Card:
     if not (folder / CARD).is_file():
         inside = sorted(str(path.parent) for path in folder.glob(f"*/{CARD}"))
         problem = f"it has no {CARD}" if folder.exists() else "there is no such folder"
-        advice = f"Try {' or '.join(inside)}." if inside else "An mBART checkpoint needs `mnmt import` first."
+        advice = f"Try {' or '.join(inside)}." if inside else "A checkpoint of transformers needs `mnmt import` first."
         raise MnmtError(f"{folder} is not a model: {problem}. {advice}")
     return validate(Card, storage.read_json(folder / CARD, "model"), folder / CARD)
 
@@ -79,6 +80,11 @@ class Model:
         model.set_weights(storage.read_tensors(folder / WEIGHTS), folder / WEIGHTS)
         model.network.eval()
         return model
+
+    def knows_source(self, language: str) -> bool:
+        """Whether it has a tag for the language, or needs none and has been trained to translate from it."""
+        is_trained = any(direction.startswith(f"{language}-") for direction in self.card.directions)
+        return self.vocabulary.knows(language) or (is_trained and not tags_source(self.card.model.tags))
 
     def set_weights(self, weights: Mapping[str, Tensor], origin: Path) -> None:
         """Copies these weights into the network. `origin` names them if they do not fit."""

@@ -13,17 +13,17 @@ from mnmt_kernels.matmul import op as matmul
 
 _HAS_ONEDNN_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_MULTIPLIES = 1 << 22  # below this, the call costs as much as it saves
-_ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu_, "gelu": F.gelu}
+_ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu_, "gelu": F.gelu, "swish": F.silu}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    """`F.linear` of [rows, inputs], and then "relu" or "gelu"."""
+    """`F.linear` of [rows, inputs], and then "relu", "gelu" or "swish"."""
     if _suits_onednn(x, weight):
         return _onednn_linear(x, weight, bias, activation)
     if matmul.is_faster(x, weight.T) and not torch.is_autocast_enabled("cpu"):
         fuses_relu = activation == "relu"
         y = matmul.product(x, weight.T, bias, fuses_relu)
-        return F.gelu(y) if activation == "gelu" else y
+        return y if fuses_relu else _ACTIVATIONS[activation](y)
     return _ACTIVATIONS[activation](F.linear(x, weight, bias))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mnmt.model.attention import attend
 from mnmt.model.linear import Linear, linear
 from mnmt.model.packing import Packed
+from mnmt.model.positions import Sinusoids, sinusoids
 from mnmt.model.tags import ADDED_TOKENS, Scheme
 from mnmt.settings import Settings
 from mnmt_kernels.add_norm.op import add_norm
@@ -29,8 +30,9 @@ class ModelSettings(Settings):
     decoder_layers: PositiveInt = 6
     norm: Literal["pre", "post"] = "pre"
     dropout: float = Field(default=0.1, ge=0, lt=1)
-    activation: Literal["relu", "gelu"] = "relu"
+    activation: Literal["relu", "gelu", "swish"] = "relu"
     learned_positions: NonNegativeInt = 0  # the rows of each stack's table. 0: sinusoids
+    sinusoids: Sinusoids = "marian"
     scale_embedding: bool = True
     embedding_norm: bool = False
     output_bias: bool = False
@@ -120,7 +122,8 @@ class Input(nn.Module):
         if settings.learned_positions:
             self.positions = nn.Parameter(torch.randn(settings.learned_positions, settings.width) * 0.02 * self.scale)
         else:
-            self.register_buffer("positions", sinusoids(max_length + ADDED_TOKENS, settings.width), persistent=False)
+            table = sinusoids(max_length + ADDED_TOKENS, settings.width, settings.sinusoids)
+            self.register_buffer("positions", table, persistent=False)
         self.norm = nn.LayerNorm(settings.width) if settings.embedding_norm else nn.Identity()
 
     def forward(self, embedded: Tensor, places: Tensor) -> Tensor:
@@ -294,11 +297,3 @@ class Transformer(nn.Module):
 def _last_norm(settings: ModelSettings) -> nn.Module:
     """What ends a stack. With post-norm, its last block has normalised the states already."""
     return nn.LayerNorm(settings.width) if settings.norm == "pre" else nn.Identity()
-
-
-def sinusoids(length: int, width: int) -> Tensor:
-    """[length, width], with sines in the first half of the width, and cosines in the second."""
-    positions = torch.arange(length, dtype=torch.float64)
-    exponents = -torch.arange(0, width, 2, dtype=torch.float64) / width
-    angles = positions[:, None] * 10_000**exponents
-    return torch.cat([angles.sin(), angles.cos()], 1).float()

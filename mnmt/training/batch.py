@@ -15,6 +15,8 @@ from mnmt.training.examples import Example
 from mnmt.training.objectives._base import IGNORED, Objective, Pass
 from mnmt.training.shapes import Shape
 
+_SHORTEST_SOURCE = 2  # tokens. It bounds the sentences of a shape
+
 
 class Group(NamedTuple):
     """Passes that differ only in what they read, and so go through the network together."""
@@ -49,7 +51,10 @@ class _Text:
 def _read(examples: Sequence[Example], one_pass: Pass, scheme: Scheme) -> _Text:
     text = _Text(sources=[], previous=[])
     for example in map(one_pass.read, examples):
-        text.sources.append(tagged_source(scheme, example.x, example.source_tag, example.target_tag))
+        source = tagged_source(scheme, example.x, example.source_tag, example.target_tag)
+        if len(source) < _SHORTEST_SOURCE:  # no pieces, and no tag, as for a language model from a bilingual Marian
+            source = np.full(_SHORTEST_SOURCE, EOS)
+        text.sources.append(source)
         if one_pass.decodes:
             text.previous.append(np.concatenate((decoder_prefix(scheme, example.target_tag), example.y)))
     return text
@@ -99,7 +104,7 @@ class Passes:
         texts = [self.texts[number] for number in numbers]
         source_rows = tuple(shape.sources[number] for number in numbers)
         target_rows = tuple(shape.targets[number] for number in numbers)
-        sentences = shape.sentences or min(shape.sources) // 2  # a source has at least its tag and </s>
+        sentences = shape.sentences or min(shape.sources) // _SHORTEST_SOURCE
 
         def packed(groups: list[list[Any]], rows: tuple[int, ...]) -> Packed:
             return pack(groups, rows=rows, sentences=sentences, padded_length=shape.length, dropout=dropout)

@@ -60,7 +60,7 @@ def read_examples(
 def read_pairs(streams: Sequence[Stream], selection: Selection, vocabulary: Vocabulary, seed: int = 0) -> list[Example]:
     """As the corpus has them. A monolingual example's source is its target."""
     owners = selection.streams.tolist()  # each row's stream
-    source_tags = {owner: vocabulary.tag(streams[owner].source) for owner in set(owners)}
+    source_tags = {owner: vocabulary.source_tag(streams[owner].source) for owner in set(owners)}
     target_tags = {owner: vocabulary.tag(streams[owner].target) for owner in set(owners)}
     examples = []
     for row, (owner, index) in enumerate(zip(owners, selection.pairs.tolist(), strict=True)):

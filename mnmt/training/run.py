@@ -13,6 +13,7 @@ from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.folder import Card, Model
+from mnmt.model.tags import tags_source
 from mnmt.terminal import console
 from mnmt.training import epochs, inherited, memory, objectives, run_folder, snapshots, stage_folder
 from mnmt.training.adam import check_apex
@@ -40,7 +41,7 @@ def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool 
         run_folder.check_same_run(recipe, out, allow_changes)
         owner = inherited.vocabulary_owner(recipe)
         vocabulary = Vocabulary.load(owner) if owner else None
-        prepare_data(recipe.data, out / "data", vocabulary)
+        prepare_data(recipe.data, out / "data", vocabulary, tags_source=tags_source(recipe.model.tags))
         data = PreparedData(out / "data")
         run_folder.check_same_data(data, out)
         run_folder.write_recipe(recipe, out, data)

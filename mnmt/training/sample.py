@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from mnmt.training.stage import SAMPLE_METRICS, ValidationSettings
 from mnmt.world import World
 
 _Pair = tuple[Any, Any]  # the pieces of a source and of its target
+_Identity = Callable[[Any], Hashable]  # gives the same for the pieces of the same sentence
 
 
 class Direction(NamedTuple):
@@ -49,7 +50,9 @@ class Sample:
         self.beam = settings.beam
         self.trained = trained
         self.lines: dict[Direction, _Lines] = {}
-        for direction, pairs in _chosen(find_pairs(streams), settings.directions).items():
+        # Marian gives a sentence other pieces as a target than as a source.
+        identity = (lambda pieces: vocabulary.decode(pieces.tolist())) if vocabulary.splits_targets_apart else bytes
+        for direction, pairs in _chosen(find_pairs(streams, identity), settings.directions).items():
             sampled = _evenly_spaced(pairs, settings.sentences)
             self.lines[direction] = _Lines(
                 sources=[vocabulary.decode(source.tolist()) for source, _ in sampled],
@@ -114,7 +117,7 @@ class Sample:
         return values
 
 
-def find_pairs(streams: Sequence[Stream]) -> dict[Direction, list[_Pair]]:
+def find_pairs(streams: Sequence[Stream], identity: _Identity = bytes) -> dict[Direction, list[_Pair]]:
     """The pairs of each direction of the streams, and of those that follow from two of them.
 
     In a multi-way set, de-en and en-fr have the same English sentences, which gives pairs for de-fr.
@@ -127,16 +130,16 @@ def find_pairs(streams: Sequence[Stream]) -> dict[Direction, list[_Pair]]:
         direction = Direction(first.source, second.target)
         if first.target != second.source or direction.source == direction.target or direction in found:
             continue
-        joined = _join(given[first], given[second])
+        joined = _join(given[first], given[second], identity)
         # Unrelated sets share a "Thank you." by chance, and a score over a few such lines would be noise.
         if 2 * len(joined) >= min(len(given[first]), len(given[second])):
             found[direction] = joined
     return dict(sorted(found.items()))
 
 
-def _join(into_shared: list[_Pair], out_of_shared: list[_Pair]) -> list[_Pair]:
-    targets = {shared.tobytes(): target for shared, target in out_of_shared}
-    return [(source, targets[shared.tobytes()]) for source, shared in into_shared if shared.tobytes() in targets]
+def _join(into_shared: list[_Pair], out_of_shared: list[_Pair], identity: _Identity) -> list[_Pair]:
+    targets = {identity(shared): target for shared, target in out_of_shared}
+    return [(source, targets[identity(shared)]) for source, shared in into_shared if identity(shared) in targets]
 
 
 def _chosen(found: dict[Direction, list[_Pair]], names: Sequence[str]) -> dict[Direction, list[_Pair]]:

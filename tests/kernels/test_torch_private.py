@@ -58,7 +58,9 @@ def test_a_pool_that_is_not_recording_is_left_alone():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(("name", "activation"), [("none", torch.clone), ("relu", F.relu), ("gelu", F.gelu)])
+@pytest.mark.parametrize(
+    ("name", "activation"), [("none", torch.clone), ("relu", F.relu), ("gelu", F.gelu), ("swish", F.silu)]
+)
 def test_onednn_gives_the_exact_activation(name, activation):
     x, weight, bias = torch.randn(9, 4), torch.randn(50, 4), torch.randn(50)
     wanted = activation(F.linear(x.double(), weight.double(), bias.double()))

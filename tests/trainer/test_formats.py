@@ -61,6 +61,13 @@ def test_imported_model_v1():
     assert Translator.load(V1 / "mbart").translate(wanted["lines"], to="de", source="en") == wanted["translations"]
 
 
+@pytest.mark.parametrize("family", ["marian", "m2m100"])
+def test_imported_model_with_splitters_v1(family):
+    wanted = json.loads((V1 / family / "expected.json").read_text(encoding="utf-8"))
+    scores = Translator.load(V1 / family).score(wanted["sources"], wanted["targets"], to="en", source="de")
+    assert [score.log_prob for score in scores] == pytest.approx(wanted["log_probs"], rel=1e-5)
+
+
 def test_text_and_round_v1_resume(tmp_path):
     """The run stopped once its round had mined, and the text that it was given is gone."""
     out, recipe = shutil.copytree(V1 / "criss/run", tmp_path / "run"), mnmt.load_recipe(V1 / "criss/recipe.toml")

@@ -1,5 +1,12 @@
 # What csrc/decode/bindings.cpp adds to `_native`.
+import enum
+
 from mnmt_kernels._native import Isa
+
+class Activation(enum.Enum):
+    relu = ...
+    gelu = ...
+    swish = ...
 
 class PackedLinear:
     def __init__(
@@ -53,7 +60,7 @@ class PackedNetwork:
         width: int,
         heads: int,
         is_post_norm: bool,
-        is_gelu: bool,
+        activation: Activation,
         embedding: int,
         embedding_scale: float,
         encoder: PackedStack,

@@ -10,6 +10,7 @@ from torch import Tensor
 from mnmt_kernels import _native, cpu
 from mnmt_kernels.decode.problem import Batch, Ended, Found, Rules
 
+Activation = _native.Activation
 Linear = _native.PackedLinear
 Norm = _native.PackedNorm
 Attention = _native.PackedAttention

@@ -49,7 +49,7 @@ class Substitution(Method):
         self._words: dict[int, dict[str, list[list[str]]]] = collections.defaultdict(dict)
         with self.setting.world.together():
             for pair in self._pairs:
-                words = self._words[self.model.vocabulary.tag(pair.split("-")[0])]
+                words = self._words[self.model.vocabulary.source_tag(pair.split("-")[0])]
                 for word, translations in dictionary.read(self._folder / f"{pair}.txt", may_be_empty=True).items():
                     words.setdefault(word, []).append(translations)
 
@@ -89,7 +89,8 @@ class Substitution(Method):
         if not self._pairs:
             raise MnmtError(f"{table} needs dictionaries and their pairs, since the stage trains on no pairs")
         for pair in self._pairs:
-            self.setting.data.vocabulary.tag(pair.split("-")[0])  # it raises for a language that the model lacks
+            if pair.split("-")[0] not in {stream.source for stream in self.setting.streams}:
+                self.setting.data.vocabulary.tag(pair.split("-")[0])  # it raises for a language that the model lacks
             if self.settings.dictionaries is None and pair not in self._streams:
                 raise MnmtError(
                     f"{table}.pairs has {pair}, but the stage has no such pairs to derive a dictionary from"

@@ -33,6 +33,7 @@ ARCHITECTURES = {
     "plain": {},
     "post-norm, with heads of 3": {"norm": "post", "width": 6, "ffn": 5},
     "a wide head": {"width": 88, "heads": 1, "ffn": 70, "encoder_layers": 2, "decoder_layers": 1},
+    "Marian": {"norm": "post", "activation": "swish", "output_bias": True},
     "mBART": {
         "activation": "gelu",
         "learned_positions": 44,

@@ -1,0 +1,1 @@
+"""Models in the format of transformers, in and out. `descriptions.py` says what each family is."""
