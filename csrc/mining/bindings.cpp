@@ -39,16 +39,17 @@ void cosines(Isa isa, int threads, uintptr_t x_at, uintptr_t y_at, int64_t dim, 
            [&](int64_t i) { loops.cosines(x + i * dim, y, dim, chosen + i * width, width, out + i * width); });
 }
 
-// Each row's Bound when it is rounded to int8 about the centre. The offsets are left at zero.
+// Each row's Bound when it is rounded to bytes about the centre. The offsets are left at zero.
 void bounds(Isa isa, uintptr_t rows_at, int64_t count, int64_t dim, uintptr_t centre_at, uintptr_t out_at) {
   const float* const rows = At{rows_at};      // [count, dim]
   const float* const centre = At{centre_at};  // [dim]
   Bound<float>* const out = At{out_at};       // [count]
-  const MiningLoops& loops = mining_loops(isa);
+  const TileLoop& loop = mining_loops(isa).bytes;
   std::vector<float> centred(dim);
   std::vector<int8_t> bytes(dim);
   for (int64_t i = 0; i < count; ++i) {
-    out[i] = loops.quantize(rows + i * dim, centre, dim, centred.data(), bytes.data());
+    for (int64_t d = 0; d < dim; ++d) centred[d] = rows[i * dim + d] - centre[d];
+    out[i] = loop.quantize(centred.data(), dim, bytes.data());
   }
 }
 
@@ -79,16 +80,17 @@ void one_to_one(uintptr_t src_at, uintptr_t tgt_at, int64_t count, int64_t sourc
   }
 }
 
-void init_search(Search* self, Isa isa, int threads, nb::handle x, nb::handle y, int64_t dim, int k, uintptr_t x_centre,
-                 uintptr_t y_centre) {
+void init_search(Search* self, Isa isa, int threads, nb::handle x, nb::handle y, int64_t dim, int k, bool rounded,
+                 uintptr_t x_centre, uintptr_t y_centre, int64_t room, float caution) {
   const Side x_side = side_at(x);
   const Side y_side = side_at(y);
-  const Centres centres{At{x_centre}, At{y_centre}};
+  const Numbers numbers = rounded ? Numbers::bytes : Numbers::floats;
+  const SearchSettings settings{numbers, Centres{At{x_centre}, At{y_centre}}, room, caution};
   const nb::gil_scoped_release released;  // packing the panels takes a while
-  new (self) Search(isa, threads, x_side, y_side, dim, k, centres);
+  new (self) Search(isa, threads, x_side, y_side, dim, k, settings);
 }
 
-bool has_byte_tiles(Isa isa) { return mining_loops(isa).byte_tile != nullptr; }
+bool has_byte_tiles(Isa isa) { return mining_loops(isa).bytes.add_hits != nullptr; }
 
 }  // namespace
 
@@ -96,7 +98,6 @@ void bind_mining(nb::module_& m) {
   m.attr("ROW_ALIGNMENT") = kRowAlignment;
   m.attr("NORM_SLACK") = kNormSlack;
   m.def("rounding_slack", [](int64_t dim) { return rounding_slack(dim); }, "dim"_a);
-  m.def("shortlist_capacity", shortlist_capacity, "k"_a);
   m.def("has_byte_tiles", has_byte_tiles, "isa"_a);
   m.def("normalize", normalize, "isa"_a, "threads"_a, "rows"_a, "count"_a, "dim"_a, "unit"_a, without_gil);
   m.def("cosines", cosines, "isa"_a, "threads"_a, "x"_a, "y"_a, "dim"_a, "chosen"_a, "count"_a, "width"_a, "out"_a,
@@ -106,7 +107,8 @@ void bind_mining(nb::module_& m) {
         "out"_a, without_gil);
   m.def("one_to_one", one_to_one, "src"_a, "tgt"_a, "count"_a, "sources"_a, "targets"_a, "keep"_a, without_gil);
   nb::class_<Search>(m, "Search")
-      .def("__init__", init_search, "isa"_a, "threads"_a, "x"_a, "y"_a, "dim"_a, "k"_a, "x_centre"_a, "y_centre"_a)
+      .def("__init__", init_search, "isa"_a, "threads"_a, "x"_a, "y"_a, "dim"_a, "k"_a, "rounded"_a, "x_centre"_a,
+           "y_centre"_a, "room"_a, "caution"_a)
       .def_prop_ro("tasks", &Search::tasks)
       .def("run", &Search::run, "begin"_a, "end"_a, without_gil)
       .def("finish", &Search::finish, without_gil);

@@ -1,6 +1,7 @@
 #include "mining/panels.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "floats.h"
 #include "mining/sizes.h"
@@ -12,38 +13,47 @@ namespace {
 // Whole panels of either axis, so that no two threads write to one.
 constexpr int64_t kRowsPerTask = 3 * kMaxTileColumns;
 
-// The word from which a column's sums start in one stretch. It cancels the `limit` that is added to the rows' bytes.
-uint32_t starting_sums(const int8_t* bytes, int64_t stretch, ByteFormat format) {
+// The word from which a column's sums start in one stretch. It cancels the `bias` that is added to the rows' bytes.
+uint32_t against_bias(const int8_t* bytes, int64_t stretch, ByteFormat format) {
+  if (!format.narrow) return -format.bias * std::accumulate(bytes, bytes + stretch, 0);
   int low = 0;   // of each word's first two bytes
   int high = 0;  // of its last two
   for (int64_t d = 0; d < stretch; d += kWordBytes) {
     low += bytes[d] + bytes[d + 1];
     high += bytes[d + 2] + bytes[d + 3];
   }
-  if (!format.narrow) return -format.limit * (low + high);
-  return uint16_t(-format.limit * low) | (uint32_t(-format.limit * high) << 16);
+  return uint16_t(-format.bias * low) | (uint32_t(-format.bias * high) << 16);
+}
+
+float mean(const std::vector<float>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / values.size();
 }
 
 }  // namespace
 
-Panels::Panels(const MiningLoops& loops, int threads, const Side& side, int64_t dim, Axis axis, Centres centres)
+Panels::Panels(const MiningLoops& loops, int threads, const Side& side, int64_t dim, Axis axis, Numbers numbers,
+               Centres centres)
     : loops_(loops),
       dim_(dim),
       axis_(axis),
+      numbers_(numbers),
+      loop_(loops.tile(numbers)),
       centres_(centres),
-      width_(axis == Axis::rows ? kTileRows : loops.tile_columns),
-      stretch_(loops.bytes.narrow ? kRowAlignment : dim),
+      width_(axis == Axis::rows ? loop_.rows : loop_.columns),
+      stretch_(loop_.format.narrow ? kRowAlignment : dim),
       steps_(count_steps()) {
   const int64_t padded = sizes::round_up(side.count, width_);
   words_ = allocate<uint32_t>(padded * steps_);
-  bounds_.resize(padded * kBoundFields);
+  for (std::vector<float>* field : {&bounds_.scale, &bounds_.offset, &bounds_.norm, &bounds_.error}) {
+    field->resize(padded);
+  }
   parallel_for(padded, kRowsPerTask, threads, [&](int64_t begin, int64_t end) {
     std::vector<float> centred(dim);
     std::vector<int8_t> bytes(dim);
     for (int64_t i = begin; i < end; ++i) {
       // The last panel is filled up with copies of the last row, whose hits the search ignores.
       const float* const row = side.rows + std::min(i, side.count - 1) * dim;
-      if (centres.given()) {
+      if (numbers != Numbers::floats) {
         pack_bound(round_to_bytes(row, centred.data(), bytes.data()), i);
         pack_bytes(bytes.data(), i);
       } else {
@@ -53,8 +63,16 @@ Panels::Panels(const MiningLoops& loops, int threads, const Side& side, int64_t 
   });
 }
 
+Bound<const float*> Panels::bounds(int64_t first) const {
+  return {&bounds_.scale[first], &bounds_.offset[first], &bounds_.norm[first], &bounds_.error[first]};
+}
+
+Bound<float> Panels::usual_bound() const {
+  return {/*scale=*/0, /*offset=*/0, /*norm=*/mean(bounds_.norm), /*error=*/mean(bounds_.error)};
+}
+
 int64_t Panels::count_steps() const {
-  if (!centres_.given()) return dim_;
+  if (numbers_ == Numbers::floats) return dim_;
   const int64_t steps_of_starting_sums = axis_ == Axis::columns ? dim_ / stretch_ : 0;
   return dim_ / kWordBytes + steps_of_starting_sums;
 }
@@ -73,26 +91,24 @@ void Panels::pack_floats(const float* row, int64_t index) {
 // Fills `centred` and `bytes`, each [dim], and gives the row's whole bound.
 Bound<float> Panels::round_to_bytes(const float* row, float* centred, int8_t* bytes) const {
   const int32_t only_row = 0;  // a centre is a matrix of one row
-  Bound<float> bound;
+  const float* const centre = axis_ == Axis::rows ? centres_.x : centres_.y;
+  std::transform(row, row + dim_, centre, centred, std::minus<float>());
+  float offset;
   if (axis_ == Axis::rows) {
-    bound = loops_.quantize(row, centres_.x, dim_, centred, bytes);
-    loops_.cosines(row, centres_.y, dim_, &only_row, 1, &bound.offset);  // x·ν
+    loops_.cosines(row, centres_.y, dim_, &only_row, 1, &offset);  // x·ν
   } else {
-    bound = loops_.quantize(row, centres_.y, dim_, centred, bytes);
-    loops_.cosines(centred, centres_.x, dim_, &only_row, 1, &bound.offset);  // μ·b
+    loops_.cosines(centred, centres_.x, dim_, &only_row, 1, &offset);  // μ·b
   }
-  bound.offset += rounding_slack(dim_);
+  Bound<float> bound = loop_.quantize(centred, dim_, bytes);
+  bound.offset = offset + rounding_slack(dim_);
   return bound;
 }
 
-// A tile reads its rows' bounds one at a time, and its columns' a vector at a time: [groups, kBoundFields, lanes].
 void Panels::pack_bound(const Bound<float>& bound, int64_t index) {
-  const int lanes = axis_ == Axis::rows ? 1 : loops_.lanes;
-  float* const fields = &bounds_[index / lanes * lanes * kBoundFields + index % lanes];
-  fields[0] = bound.scale;
-  fields[lanes] = bound.offset;
-  fields[2 * lanes] = bound.norm;
-  fields[3 * lanes] = bound.error;
+  bounds_.scale[index] = bound.scale;
+  bounds_.offset[index] = bound.offset;
+  bounds_.norm[index] = bound.norm;
+  bounds_.error[index] = bound.error;
 }
 
 // It may overwrite `bytes` [dim].
@@ -100,17 +116,16 @@ void Panels::pack_bytes(int8_t* bytes, int64_t index) {
   // Locals, which no store through `bytes` or `word` can change.
   const int64_t stride = width_;
   const int64_t stretch = stretch_;
-  const ByteFormat format = loops_.bytes;
-  const bool is_row = axis_ == Axis::rows;
+  const int bias = loop_.format.bias;
   int8_t* const end = bytes + dim_;
 
   uint32_t* word = first_word(index);
   for (int8_t* start = bytes; start < end; start += stretch) {
-    if (is_row) {
-      for (int64_t d = 0; d < stretch; ++d) start[d] = int8_t(start[d] + format.limit);  // now unsigned
-    } else {
-      *word = starting_sums(start, stretch, format);
+    if (axis_ == Axis::columns) {
+      *word = against_bias(start, stretch, loop_.format);
       word += stride;
+    } else {
+      for (int64_t d = 0; d < stretch; ++d) start[d] = int8_t(start[d] + bias);  // the tiles read it as unsigned
     }
     for (int64_t d = 0; d < stretch; d += kWordBytes) {
       std::memcpy(word, start + d, kWordBytes);

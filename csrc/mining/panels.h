@@ -10,12 +10,9 @@
 namespace mnmt {
 
 // Any vectors [dim] of norm up to 1 give the right result, and the sides' means give the tightest bounds.
-// Null centres ask for float32 tiles, which need no bounds.
 struct Centres {
   const float* x;  // μ
   const float* y;  // ν
-
-  bool given() const { return x != nullptr; }
 };
 
 // In a tile, x gives the rows and y the columns.
@@ -23,12 +20,17 @@ enum class Axis { rows, columns };
 
 class Panels {
  public:
-  // Of bytes if there are centres, and otherwise of floats.
-  Panels(const MiningLoops& loops, int threads, const Side& side, int64_t dim, Axis axis, Centres centres);
+  // Floats need no centres.
+  Panels(const MiningLoops& loops, int threads, const Side& side, int64_t dim, Axis axis, Numbers numbers,
+         Centres centres);
 
   // Of the panel that begins with row `first` of the side, which is a multiple of the panel's width.
   const uint32_t* words(int64_t first) const { return words_.get() + first * steps_; }
-  const float* bounds(int64_t first) const { return bounds_.data() + first * kBoundFields; }
+
+  // Of the rows from `first` on. With floats, they are zero.
+  Bound<const float*> bounds(int64_t first) const;
+  // The mean norm and error.
+  Bound<float> usual_bound() const;
 
  private:
   int64_t count_steps() const;
@@ -43,12 +45,14 @@ class Panels {
   const MiningLoops& loops_;
   const int64_t dim_;
   const Axis axis_;
+  const Numbers numbers_;
+  const TileLoop& loop_;
   const Centres centres_;
-  const int width_;            // rows of the side in a panel
-  const int64_t stretch_;      // dimensions whose products of bytes add up in one go
-  const int64_t steps_;        // words for each row of the side
-  Buffer<uint32_t> words_;     // [panels, steps, width]
-  std::vector<float> bounds_;  // kBoundFields for each row of the side
+  const int width_;                   // rows of the side in a panel
+  const int64_t stretch_;             // dimensions whose products of bytes add up in one go
+  const int64_t steps_;               // words for each row of the side
+  Buffer<uint32_t> words_;            // [panels, steps, width]
+  Bound<std::vector<float>> bounds_;  // of each row of the panels
 };
 
 }  // namespace mnmt

@@ -1,5 +1,6 @@
 // Mining on any CPU; avx2.cpp says what each operation does.
 // The tiles are float32: the compiler's own vectors have no product of bytes.
+#include "mining/tiles.h"
 #include "simd/prelude.h"
 
 namespace mnmt::portable {
@@ -21,9 +22,12 @@ inline unsigned at_least(Vec a, Vec b) {
   return bits[0] | bits[1] | bits[2] | bits[3];
 }
 
-constexpr ByteFormat kBytes{/*limit=*/127, /*narrow=*/false};
-
 #include "mining/row_loops.h"
 #include "mining/tile_loops.h"
+
+const MiningLoops& mining_loops() {
+  static constexpr MiningLoops loops{normalize, cosines, rescore, kFloatLoop, /*bytes=*/{}};
+  return loops;
+}
 
 }  // namespace mnmt::portable

@@ -1,8 +1,10 @@
 // Mining's loops over single rows; `MiningLoops` says what each does. Included inside an instruction set's namespace,
-// after `fused` and kBytes.
+// after `fused`.
 
 static inline Vec vector_at(const float* from) { return load_unaligned<Vec>(from); }
 static inline void put_vector(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+static inline Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 
 static inline float sum_of_lanes(Vec v) {
   float total = 0;
@@ -32,27 +34,35 @@ static void normalize(const float* __restrict row, int64_t dim, float* __restric
   for (int64_t d = dim; d % kRowAlignment != 0; ++d) unit[d] = 0;
 }
 
-// Several at once, while the next ones are fetched: the chosen rows lie anywhere in memory.
-static void cosines(const float* row, const float* others, int64_t dim, const int32_t* chosen, int count, float* out) {
+// The two rows of a cosine.
+struct Factors {
+  const float* left;
+  const float* right;
+};
+
+// out[i] is the cosine of factors_of(i). Several at once, while the next ones are fetched: they lie anywhere in memory.
+template <class FactorsOf>
+static inline void several_cosines(const FactorsOf& factors_of, int64_t dim, int count, float* out) {
   constexpr int kAtOnce = kLanes == 4 ? 2 : 4;
   constexpr int kChainVectors = kChains / kLanes;  // a lane is a chain
-  // Past the end, the last row is computed again and not stored.
-  const auto chosen_row = [&](int i) { return others + chosen[i < count ? i : count - 1] * dim; };
 
   for (int first = 0; first < count; first += kAtOnce) {
-    const float* now[kAtOnce];
-    const float* next[kAtOnce];
+    Factors now[kAtOnce];
+    Factors next[kAtOnce];
     for (int i = 0; i < kAtOnce; ++i) {
-      now[i] = chosen_row(first + i);
-      next[i] = chosen_row(first + kAtOnce + i);
+      // Past the end, the last is computed again and not stored.
+      now[i] = factors_of(first + i < count ? first + i : count - 1);
+      next[i] = factors_of(first + kAtOnce + i < count ? first + kAtOnce + i : count - 1);
     }
 
     Vec chains[kAtOnce][kChainVectors] = {};
     for (int64_t d = 0; d < dim; d += kChains) {
       MNMT_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        __builtin_prefetch(next[i] + d, /*for_writing=*/0, /*locality=*/2);
+        __builtin_prefetch(next[i].left + d, /*for_writing=*/0, /*locality=*/2);
+        __builtin_prefetch(next[i].right + d, /*for_writing=*/0, /*locality=*/2);
         MNMT_UNROLL for (int v = 0; v < kChainVectors; ++v) {
-          chains[i][v] = fused(vector_at(row + d + v * kLanes), vector_at(now[i] + d + v * kLanes), chains[i][v]);
+          const int64_t at = d + v * kLanes;
+          chains[i][v] = fused(vector_at(now[i].left + at), vector_at(now[i].right + at), chains[i][v]);
         }
       }
     }
@@ -69,28 +79,65 @@ static void cosines(const float* row, const float* others, int64_t dim, const in
   }
 }
 
+static void cosines(const float* row, const float* others, int64_t dim, const int32_t* chosen, int count, float* out) {
+  several_cosines([=](int i) { return Factors{row, others + chosen[i] * dim}; }, dim, count, out);
+}
+
+static void rescore(const float* rows, const float* columns, int64_t dim, const Candidate* candidates, int count,
+                    float* out) {
+  const auto factors_of = [=](int i) {
+    const Place place = candidates[i].place;
+    return Factors{rows + place.row * dim, columns + place.column * dim};
+  };
+  several_cosines(factors_of, dim, count, out);
+}
+
+// Rotates `a` so that no dimension is much larger than the rest, since the largest sets the rounding of all. Both sides
+// get the same rotation, so their products stay. It is a Hadamard transform of the groups of kChains dimensions, after
+// some have changed sign: otherwise it would gather what all the dimensions share.
+static inline void mix_dimensions(float* a, int64_t dim) {
+  constexpr uint64_t kSigns = 0x9e3779b97f4a7c15;
+  constexpr float kRootOfHalf = 0.70710678f;
+  for (int64_t d = 0; d < dim; d += kLanes) {
+    const uint32_t sign = uint32_t(kSigns >> (d / kChains & 63)) << 31;
+    put_vector(a + d, Vec(Bits(vector_at(a + d)) ^ sign));
+  }
+  for (int64_t half = kChains; (dim & half) == 0; half *= 2) {
+    for (int64_t start = 0; start < dim; start += 2 * half) {
+      for (int64_t d = start; d < start + half; d += kLanes) {
+        const Vec first = vector_at(a + d);
+        const Vec second = vector_at(a + d + half);
+        put_vector(a + d, (first + second) * kRootOfHalf);
+        put_vector(a + d + half, (first - second) * kRootOfHalf);
+      }
+    }
+  }
+}
+
+// What mix_dimensions can lose, as a share of the norm: three roundings of 2⁻²⁴ in each of ten stages at most.
+constexpr float kMixingError = 0x1p-19f;
+
 // The sizes of a centred row a, all squared.
 struct SquaredSizes {
   float norm;        // |a|²
   float element;     // of its largest element
-  float lane_share;  // of the largest share that a 16-bit lane gets of one stretch; 0 unless kBytes.narrow
+  float lane_share;  // of the largest share that a 16-bit lane gets of one stretch; 0 unless the format is narrow
 };
 
-// Fills `centred` with a = row - centre.
-static inline SquaredSizes centre_row(const float* row, const float* centre, int64_t dim, float* centred) {
+template <const ByteFormat& kFormat>
+static inline SquaredSizes measure_row(const float* centred, int64_t dim) {
   Vec squares{};
   Vec peak{};
   float lane_peak = 0;
   for (int64_t start = 0; start < dim; start += kRowAlignment) {
     Vec stretch{};  // this stretch's squares
     for (int64_t d = start; d < start + kRowAlignment; d += kLanes) {
-      const Vec a = vector_at(row + d) - vector_at(centre + d);
-      put_vector(centred + d, a);
+      const Vec a = vector_at(centred + d);
       stretch += a * a;
       peak = peak > a * a ? peak : a * a;
     }
     squares += stretch;
-    if constexpr (kBytes.narrow) {
+    if constexpr (kFormat.narrow) {
       // One 16-bit lane gets the first two of every four dimensions, and the other lane the last two.
       for (int first = 0; first < kWordBytes; first += 2) {
         float share = 0;
@@ -102,23 +149,26 @@ static inline SquaredSizes centre_row(const float* row, const float* centre, int
   return {/*norm=*/sum_of_lanes(squares), /*element=*/greatest_lane(peak), /*lane_share=*/lane_peak};
 }
 
-// The smallest scale at which the stored numbers, a / scale, keep the limits of kBytes.
+// The smallest scale at which the stored numbers, a / scale, keep the limits of the format.
+template <const ByteFormat& kFormat>
 static inline float choose_scale(const SquaredSizes& squared) {
   // Rounding a lane's 32 numbers adds at most √32/2 to their norm, and 178 + 2.83 < √32767.
   constexpr float kLaneNorm = 178;
   // This keeps the inverse finite, and covers squares that underflowed.
   constexpr float kLeastScale = 1e-15f;
-  const float for_elements = __builtin_sqrtf(squared.element) / kBytes.limit;
+  const float for_elements = __builtin_sqrtf(squared.element) / kFormat.limit;
   const float for_lanes = __builtin_sqrtf(squared.lane_share) / kLaneNorm;
   return greatest_lane(Vec{for_elements, for_lanes, kLeastScale});
 }
 
-static Bound<float> quantize(const float* row, const float* centre, int64_t dim, float* centred, int8_t* bytes) {
+template <const ByteFormat& kFormat>
+static Bound<float> quantize(float* centred, int64_t dim, int8_t* bytes) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   constexpr float kRound = 0x1.8p23f;  // adding it and taking it away rounds to a whole number
 
-  const SquaredSizes squared = centre_row(row, centre, dim, centred);
-  const float scale = choose_scale(squared);
+  mix_dimensions(centred, dim);
+  const SquaredSizes squared = measure_row<kFormat>(centred, dim);
+  const float scale = choose_scale<kFormat>(squared);
   const float inverse = 1 / scale;
   Vec squared_errors{};
   for (int64_t d = 0; d < dim; d += kLanes) {
@@ -130,10 +180,11 @@ static Bound<float> quantize(const float* row, const float* centre, int64_t dim,
     squared_errors += error * error;
   }
 
+  const float norm = __builtin_sqrtf(squared.norm) * kNormSlack;
   Bound<float> bound;
   bound.scale = scale;
   bound.offset = 0;
-  bound.error = __builtin_sqrtf(sum_of_lanes(squared_errors)) * kNormSlack;
-  bound.norm = __builtin_sqrtf(squared.norm) * kNormSlack + bound.error;  // |â| ≤ |a| + |a - â|
+  bound.error = __builtin_sqrtf(sum_of_lanes(squared_errors)) * kNormSlack + kMixingError * norm;
+  bound.norm = norm + bound.error;  // |â| ≤ |a| + |a - â|
   return bound;
 }

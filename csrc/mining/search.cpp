@@ -1,6 +1,8 @@
 #include "mining/search.h"
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 
 #include "mining/sizes.h"
 #include "parallel.h"
@@ -13,7 +15,19 @@ constexpr int64_t kBandBytes = 384 << 10;
 constexpr int64_t kShortestFullBand = 192;
 constexpr int64_t kLongestBand = 1024;
 
-constexpr int64_t kListsPerTask = 64;  // in `finish`
+constexpr int kLineWords = 16;  // in a cache line
+constexpr int kLinesAhead = 8;  // that are fetched beside each tile
+
+// Tiles add hits until there are this many, so that collecting them is one long loop.
+constexpr int kEnoughHits = 24;
+constexpr int kHitsRoom = kEnoughHits + kMaxTileVectors;
+
+// A running task holds up to this many candidates, and then what one collection adds.
+constexpr int64_t kMostFresh = 1 << 16;
+constexpr int64_t kFreshRoom = kMostFresh + kHitsRoom * kMaxLanes;
+
+// Shortlists are rescored in squares of this many bands, whose unit rows stay in the last cache.
+constexpr int64_t kSquareBands = 3;
 
 int64_t longest_row_band(int64_t dim) { return std::clamp(kBandBytes / dim, kShortestFullBand, kLongestBand); }
 
@@ -23,128 +37,266 @@ int64_t band_size(int64_t count, int64_t longest, int width, int threads) {
   return sizes::round_up(sizes::divide_up(count, bands), width);
 }
 
-// Which band of each side a task works on.
-struct Bands {
+struct Cell {
   int64_t row;
   int64_t column;
 };
 
-// The tasks go along diagonals, so that those which run together share no band.
-Bands bands_of(int64_t task, int64_t row_bands, int64_t column_bands) {
-  const int64_t fewer = std::min(row_bands, column_bands);
-  const int64_t more = std::max(row_bands, column_bands);
-  const int64_t along = task % more;
-  const int64_t across = (along + task / more) % fewer;
-  return row_bands == more ? Bands{along, across} : Bands{across, along};
+// Numbers the cells of a grid along its diagonals, so that those which run together share no row or column.
+Cell along_diagonals(int64_t number, int64_t rows, int64_t columns) {
+  const int64_t fewer = std::min(rows, columns);
+  const int64_t more = std::max(rows, columns);
+  const int64_t along = number % more;
+  const int64_t across = (along + number / more) % fewer;
+  return rows == more ? Cell{along, across} : Cell{across, along};
 }
 
-// Appends base + the place of each set bit, and returns the new end. It may write one entry past that end.
-uint16_t* append_bits(uint16_t* out, uint64_t bits, int base) {
-  // Most words have few bits, and a branch for each would be mispredicted. So the first few are taken without one.
-  constexpr int kWithoutBranch = 3;
-  constexpr uint64_t kTopBit = uint64_t{1} << 63;  // counting the trailing zeros of 0 is undefined
-  for (int i = 0; i < kWithoutBranch; ++i) {
-    *out = base + __builtin_ctzll(bits | kTopBit);
-    out += bits != 0 ? 1 : 0;
-    bits &= bits - 1;  // clears the lowest set bit
+// Calls body(place, value) for each lane that hit. It is one loop, as an inner one would be mispredicted.
+template <class Body>
+void for_each_lane(const Hit* hit, Hit* end, const Body& body) {
+  end->lanes = 0;
+  uint32_t lanes = hit->lanes;
+  while (hit < end) {
+    const int lane = __builtin_ctz(lanes);
+    body(Place{hit->place.row, uint16_t(hit->place.column + lane)}, hit->values[lane]);
+    lanes &= lanes - 1;  // clears the lowest set bit
+    const uint32_t moves_on = lanes == 0 ? 1 : 0;
+    hit += moves_on;
+    lanes |= hit->lanes & -moves_on;
   }
-  for (; bits != 0; bits &= bits - 1) *out++ = base + __builtin_ctzll(bits);
-  return out;
+}
+
+// Moves the wanted ones to the front, and returns their end. Each is copied, as a branch would be mispredicted.
+template <class Wanted>
+Candidate* keep_if(Candidate* begin, Candidate* end, const Wanted& wanted) {
+  Candidate* kept = begin;
+  for (; begin < end; ++begin) {
+    const Candidate candidate = *begin;
+    *kept = candidate;
+    kept += wanted(candidate) ? 1 : 0;
+  }
+  return kept;
 }
 
 }  // namespace
 
-Search::Search(Isa isa, int threads, const Side& x, const Side& y, int64_t dim, int k, Centres centres)
+Search::Search(Isa isa, int threads, const Side& x, const Side& y, int64_t dim, int k, const SearchSettings& settings)
     : loops_(mining_loops(isa)),
+      loop_(loops_.tile(settings.numbers)),
       threads_(threads),
-      rows_(x.count),
-      columns_(y.count),
+      x_(x),
+      y_(y),
       dim_(dim),
-      bounded_(centres.given()),
-      row_panels_(loops_, threads, x, dim, Axis::rows, centres),
-      column_panels_(loops_, threads, y, dim, Axis::columns, centres),
-      row_lists_(loops_, /*own=*/x, /*other=*/y, dim, k, bounded_),
-      column_lists_(loops_, /*own=*/y, /*other=*/x, dim, k, bounded_),
-      row_band_(band_size(rows_, longest_row_band(dim), kTileRows, threads)),
-      column_band_(band_size(columns_, kLongestBand, loops_.tile_columns, threads)),
-      row_locks_(sizes::divide_up(rows_, row_band_)),
-      column_locks_(sizes::divide_up(columns_, column_band_)) {}
+      settings_(settings),
+      row_panels_(loops_, threads, x, dim, Axis::rows, settings.numbers, settings.centres),
+      column_panels_(loops_, threads, y, dim, Axis::columns, settings.numbers, settings.centres),
+      row_floors_(x, k),
+      column_floors_(y, k),
+      row_band_(band_size(x.count, longest_row_band(dim), loop_.rows, threads)),
+      column_band_(band_size(y.count, kLongestBand, loop_.columns, threads)),
+      row_locks_(sizes::divide_up(x.count, row_band_)),
+      column_locks_(sizes::divide_up(y.count, column_band_)),
+      shortlists_(tasks()),
+      shorten_at_(settings.room / 4) {}
 
-void Search::run(int64_t begin, int64_t end) {
-  parallel_for(end - begin, 1, threads_, [&](int64_t offset, int64_t) {
-    const Bands bands = bands_of(begin + offset, row_locks_.size(), column_locks_.size());
-    const std::scoped_lock lock(row_locks_[bands.row], column_locks_[bands.column]);
-    run_task(bands.row * row_band_, bands.column * column_band_);
-  });
+Search::Task Search::task_at(int64_t row_band, int64_t column_band) {
+  return {/*first_row=*/row_band * row_band_, /*first_column=*/column_band * column_band_,
+          /*waiting=*/shortlists_[row_band * column_locks_.size() + column_band], row_locks_[row_band],
+          column_locks_[column_band]};
 }
 
-void Search::run_task(int64_t first_row, int64_t first_column) {
-  const int64_t end_row = std::min(first_row + row_band_, rows_);
-  const int64_t end_column = std::min(first_column + column_band_, columns_);
-  Hits hits;
-  for (int64_t column = first_column; column < end_column; column += loops_.tile_columns) {
-    for (int64_t row = first_row; row < end_row; row += kTileRows) {
-      const Tile tile = tile_at(row, column);
-      if (bounded_) {
-        if (loops_.byte_tile(tile, hits)) collect<true>(hits, row, column);
-      } else {
-        if (loops_.float_tile(tile, hits)) collect<false>(hits, row, column);
+void Search::run(int64_t begin, int64_t end) {
+  const Buffer<Candidate> fresh = allocate<Candidate>(threads_ * kFreshRoom);
+  std::atomic<int64_t> next{begin};
+  while (next < end) {
+    // Shortening reads every floor, so the threads stop for it.
+    parallel_for(threads_, 1, threads_, [&](int64_t thread, int64_t) {
+      while (waiting_ <= shorten_at_) {
+        const int64_t number = next++;
+        if (number >= end) return;
+        const Cell bands = along_diagonals(number, row_locks_.size(), column_locks_.size());
+        run_task(task_at(bands.row, bands.column), &fresh[thread * kFreshRoom]);
       }
-    }
+    });
+    if (waiting_ <= shorten_at_) continue;
+    shorten_shortlists();
+    if (waiting_ > settings_.room / 2) rescore_shortlists(/*lead=*/0);
+    shorten_at_ = std::clamp(2 * waiting_, settings_.room / 4, settings_.room * 3 / 4);
   }
 }
 
-inline Tile Search::tile_at(int64_t row, int64_t column) const {
-  Tile tile;
-  tile.rows = row_panels_.words(row);
-  tile.columns = column_panels_.words(column);
+bool Search::finish() {
+  // The floors are guesses, and so a little low. The candidates that only just reach them go last, and most are
+  // overtaken by then.
+  const float usual_error = error_bound(row_panels_.usual_bound(), column_panels_.usual_bound());
+  rescore_shortlists(/*lead=*/settings_.caution * usual_error);
+  rescore_shortlists(/*lead=*/0);
+  if (second_pass_) return true;
+  second_pass_ = true;
+  const bool rows_in_doubt = row_floors_.keep_rows_in_doubt();
+  const bool columns_in_doubt = column_floors_.keep_rows_in_doubt();
+  return !rows_in_doubt && !columns_in_doubt;
+}
+
+// `fresh` [kFreshRoom] is the thread's own.
+void Search::run_task(const Task& task, Candidate* const fresh) {
+  const std::scoped_lock lock(task.row_lock, task.column_lock);
+  const int rows = std::min(row_band_, x_.count - task.first_row);
+  const int columns = std::min(column_band_, y_.count - task.first_column);
+  Tile tile = bands_of(task);
+  Hit hits[kHitsRoom];
+  Hit* hits_end = hits;
+  Candidate* fresh_end = fresh;
+
+  const auto collect = [&] {
+    Hit* const end = std::exchange(hits_end, hits);
+    if (settings_.numbers == Numbers::floats) return collect_cosines(task, hits, end);
+    fresh_end = collect_candidates(task, tile, hits, end, fresh_end);
+    if (fresh_end - fresh < kMostFresh) return;
+    fresh_end = drop_overtaken(task, fresh, fresh_end);
+    if (fresh_end - fresh < kMostFresh * 3 / 4) return;
+    rescore(task, fresh, fresh_end);
+    fresh_end = fresh;
+  };
+
+  for (int column = 0; column < columns; column += loop_.columns) {
+    const bool whole_panel = !second_pass_ || column_floors_.any_in_reach(task.first_column + column, loop_.columns);
+    tile.columns = column_panels_.words(task.first_column + column);
+    // The next panel is fetched a few lines at a time, or its first tile would wait for all of it.
+    const uint32_t* ahead = column_panels_.words(task.first_column + column + loop_.columns);
+    const uint32_t* const ahead_end = column + loop_.columns < columns ? ahead + (ahead - tile.columns) : ahead;
+    for (int row = 0; row < rows; row += loop_.rows) {
+      for (int line = 0; line < kLinesAhead && ahead < ahead_end; ++line, ahead += kLineWords) {
+        __builtin_prefetch(ahead, /*for_writing=*/0, /*locality=*/2);
+      }
+      if (!whole_panel && !row_floors_.any_in_reach(task.first_row + row, loop_.rows)) continue;
+      tile.rows = row_panels_.words(task.first_row + row);
+      tile.corner = Place{uint16_t(row), uint16_t(column)};
+      hits_end = loop_.add_hits(tile, hits_end);
+      if (hits_end - hits >= kEnoughHits) collect();
+    }
+  }
+  collect();
+
+  fresh_end = drop_overtaken(task, fresh, fresh_end);
+  const int64_t count = fresh_end - fresh;
+  if ((waiting_ += count) <= settings_.room) {
+    task.waiting.assign(fresh, fresh_end);
+  } else {
+    waiting_ -= count;
+    rescore(task, fresh, fresh_end);
+  }
+}
+
+// What all the task's tiles share.
+Tile Search::bands_of(const Task& task) const {
+  Tile tile{};
   tile.dim = dim_;
-  tile.row_bounds = reinterpret_cast<const Bound<float>*>(row_panels_.bounds(row));
-  tile.column_bounds = column_panels_.bounds(column);
-  tile.row_floors = row_lists_.floors(row);
-  tile.column_floors = column_lists_.floors(column);
+  tile.row_bounds = row_panels_.bounds(task.first_row);
+  tile.column_bounds = column_panels_.bounds(task.first_column);
+  tile.row_floors = row_floors_.from(task.first_row);
+  tile.column_floors = column_floors_.from(task.first_column);
   return tile;
 }
 
-// Hands the hits of the tile at (row, column) to the lists: first the rows' hits, then the columns'.
-template <bool kBounded>
-void Search::collect(const Hits& hits, int64_t row, int64_t column) {
-  // A tile at the edge of the product reaches into the panels' padding.
-  const int real_rows = std::min<int64_t>(kTileRows, rows_ - row);
-  const int real_columns = std::min<int64_t>(kMaxTileColumns, columns_ - column);
-  const uint64_t real_bits = ~uint64_t{0} >> (64 - real_columns);
+void Search::collect_cosines(const Task& task, const Hit* begin, Hit* end) {
+  for_each_lane(begin, end, [&](Place place, float cosine) {
+    const int64_t row = task.first_row + place.row;
+    const int64_t column = task.first_column + place.column;
+    const bool is_padding = row >= x_.count || column >= y_.count;
+    if (!is_padding) add_cosine(row, column, cosine);
+  });
+}
 
-  uint16_t places[kTileRows * kMaxTileColumns + 1];  // indices into hits.values
-  for (const Axis axis : {Axis::rows, Axis::columns}) {
-    const bool for_rows = axis == Axis::rows;
-    const uint64_t* const bits = for_rows ? hits.for_rows : hits.for_columns;
-    uint16_t* end = places;
-    for (int r = 0; r < real_rows; ++r) end = append_bits(end, bits[r] & real_bits, r * kMaxTileColumns);
+// Raises the floors with a guess for each hit, and appends it to `out`. Returns the new end.
+Candidate* Search::collect_candidates(const Task& task, const Tile& tile, const Hit* begin, Hit* end, Candidate* out) {
+  // From an upper bound down to the rounded product, and then some more.
+  const float errors_down = 1 + settings_.caution;
+  const float further_down = second_pass_ ? INFINITY : 4 * rounding_slack(dim_);
+  for_each_lane(begin, end, [&](Place place, float upper) {
+    const int64_t row = task.first_row + place.row;
+    const int64_t column = task.first_column + place.column;
+    const bool is_padding = row >= x_.count || column >= y_.count;
+    if (is_padding) return;
+    const float error = error_bound(bound_at(tile.row_bounds, place.row), bound_at(tile.column_bounds, place.column));
+    const float guess = upper - further_down - errors_down * error;
+    row_floors_.add_guess(row, guess);
+    column_floors_.add_guess(column, guess);
+    *out++ = Candidate{place, upper};
+  });
+  return out;
+}
 
-    Shortlists& lists = for_rows ? row_lists_ : column_lists_;
-    for (const uint16_t* place = places; place < end; ++place) {
-      const int64_t i = row + *place / kMaxTileColumns;
-      const int64_t j = column + *place % kMaxTileColumns;
-      const int64_t own = for_rows ? i : j;
-      const int64_t other = for_rows ? j : i;
-      if constexpr (kBounded) {
-        lists.add_bound(own, hits.values[*place], other);
-      } else {
-        lists.add_cosine(own, hits.values[*place], other);
-      }
+inline float Search::lower_floor(const Task& task, Candidate candidate) const {
+  const float row_floor = row_floors_.from(task.first_row)[candidate.place.row];
+  const float column_floor = column_floors_.from(task.first_column)[candidate.place.column];
+  return std::min(row_floor, column_floor);
+}
+
+// Moves the candidates that still reach a floor to the front, and returns their end.
+Candidate* Search::drop_overtaken(const Task& task, Candidate* begin, Candidate* end) const {
+  return keep_if(begin, end, [&](Candidate candidate) { return candidate.upper >= lower_floor(task, candidate); });
+}
+
+void Search::rescore(const Task& task, const Candidate* begin, const Candidate* end) {
+  constexpr int64_t kBatch = 256;
+  const float* const rows = x_.rows + task.first_row * dim_;
+  const float* const columns = y_.rows + task.first_column * dim_;
+  float cosines[kBatch];
+  while (begin < end) {
+    const int count = std::min<int64_t>(kBatch, end - begin);
+    loops_.rescore(rows, columns, dim_, begin, count, cosines);
+    for (int i = 0; i < count; ++i) {
+      const Place place = begin[i].place;
+      add_cosine(task.first_row + place.row, task.first_column + place.column, cosines[i]);
     }
+    begin += count;
   }
 }
 
-void Search::finish() {
-  parallel_for(rows_ + columns_, kListsPerTask, threads_, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      if (i < rows_) {
-        row_lists_.settle(i, /*keep=*/0);
-      } else {
-        column_lists_.settle(i - rows_, /*keep=*/0);
-      }
-    }
+inline void Search::add_cosine(int64_t row, int64_t column, float cosine) {
+  row_floors_.add_cosine(row, cosine, y_.first + column);
+  column_floors_.add_cosine(column, cosine, x_.first + row);
+}
+
+// No task may be running.
+void Search::shorten_shortlists() {
+  const int64_t column_bands = column_locks_.size();
+  parallel_for(tasks(), 1, threads_, [&](int64_t number, int64_t) {
+    const Task task = task_at(number / column_bands, number % column_bands);
+    Candidate* const begin = task.waiting.data();
+    Candidate* const end = begin + task.waiting.size();
+    Candidate* const kept = drop_overtaken(task, begin, end);
+    waiting_ -= end - kept;
+    task.waiting = Shortlist(begin, kept);
+  });
+}
+
+// Rescores the candidates that are at least `lead` above a floor. Those that reach one by less go on waiting.
+void Search::rescore_shortlists(float lead) {
+  const int64_t row_bands = row_locks_.size();
+  const int64_t column_bands = column_locks_.size();
+  const int64_t side = std::max<int64_t>(kSquareBands, threads_);
+  const int64_t squares_across = sizes::divide_up(column_bands, side);
+  const int64_t squares = sizes::divide_up(row_bands, side) * squares_across;
+
+  parallel_for(squares * side * side, 1, threads_, [&](int64_t number, int64_t) {
+    const int64_t square = number / (side * side);
+    const Cell within = along_diagonals(number % (side * side), side, side);
+    const int64_t row_band = square / squares_across * side + within.row;
+    const int64_t column_band = square % squares_across * side + within.column;
+    if (row_band >= row_bands || column_band >= column_bands) return;
+    const Task task = task_at(row_band, column_band);
+    const std::scoped_lock lock(task.row_lock, task.column_lock);
+
+    Candidate* const begin = task.waiting.data();
+    Candidate* const end = drop_overtaken(task, begin, begin + task.waiting.size());
+    const auto leads = [&](Candidate candidate) { return candidate.upper - lead >= lower_floor(task, candidate); };
+    Shortlist rest(begin, end);
+    rest.resize(keep_if(rest.data(), rest.data() + rest.size(), std::not_fn(leads)) - rest.data());
+    rescore(task, begin, keep_if(begin, end, leads));
+    waiting_ -= task.waiting.size() - rest.size();
+    task.waiting = Shortlist(rest);  // a copy, which has no spare room
   });
 }
 

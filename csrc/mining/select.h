@@ -3,9 +3,10 @@
 //
 // The search multiplies rounded rows, which is fast, and is still exact. It keeps three invariants:
 //
-//   1. A row's `best` holds only true cosines, and its k-th, the row's floor, never falls.
+//   1. A row's `best` holds only true cosines.
 //   2. A rounded product is turned into an upper bound on the true cosine, by `to_upper_bound`.
-//   3. A pair is dropped for a row only if that bound is below the row's floor. Any other gets its true cosine.
+//   3. A pair is dropped for a row only if that bound is below the row's floor, a value that its k-th true cosine
+//      reaches by the end. Any other pair gets its true cosine.
 #pragma once
 
 #include <cstdint>
@@ -86,6 +87,11 @@ struct Bound {
   T norm;    // at least |a| and |â|
   T error;   // at least |a - â|
 };
+
+// How far a·b can be from â·b̂.
+MNMT_SHARED float error_bound(const Bound<float>& a, const Bound<float>& b) {
+  return a.error * b.norm + a.norm * b.error;
+}
 
 // Turns the product of two rows' stored numbers into a value that their true cosine cannot exceed:
 // â·b̂, plus the bound on a·b - â·b̂, plus the two offsets.

@@ -34,7 +34,6 @@
 #include "best/best.h"
 #include "loss/block.h"
 #include "matmul/matmul.h"
-#include "mining/tiles.h"
 
 #define MNMT_PRAGMA(text) _Pragma(#text)
 // Before a loop of a few fixed rounds, so that the arrays which it indexes can stay in registers.

@@ -1,5 +1,7 @@
 """The two-way search, on every backend and with both kinds of tile."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -63,6 +65,35 @@ def test_the_lower_index_wins_at_any_block_size_and_thread_count(miner, round_ti
     assert all(same(results[0], other) for other in results[1:])
     assert results[0][0].index.equal(cosines(x, y[:7]).argmax(1, keepdim=True) + 7 * torch.arange(4))
     assert results[0][1].index.equal(cosines(y, x[:10]).argmax(1, keepdim=True) + 10 * torch.arange(4))
+
+
+@pytest.mark.parametrize("miner", FUSED[:3], indirect=True)
+@pytest.mark.parametrize("kind", ["random", "cone", "signs"])
+@pytest.mark.parametrize(("caution", "room"), [(0, 100), (-1, 100), (-9, 100), (0.5, 6), (-1, 0)])
+def test_wrong_guesses_and_full_shortlists_change_no_bit(
+    miner, round_tiles, set_threads, monkeypatch, kind, caution, room
+):
+    """Without caution half of the guesses are too high, and with less than none all are."""
+    x, y = embeddings(300, 450, 64, kind)
+    wanted = two_way_top_k(x, y, **miner)
+    round_tiles(True)
+    set_threads(3)
+    monkeypatch.setattr(cpu, "_caution", lambda dim: caution)
+    monkeypatch.setattr(cpu, "_room_per_row", lambda dim, k: room)
+    passes = mock.Mock(wraps=cpu._run_tasks)
+    monkeypatch.setattr(cpu, "_run_tasks", passes)
+    assert same(two_way_top_k(x, y, **miner), wanted)
+    assert caution >= 0 or passes.call_count == 2
+    assert same(two_way_top_k(x, y, memory_budget=200_000, **miner), wanted)  # later blocks start from true floors
+
+
+@pytest.mark.parametrize("miner", FUSED[:3], indirect=True)
+def test_a_task_whose_every_pair_is_a_candidate(miner, round_tiles, set_threads):
+    x, y = embeddings(500, 600, 64, "near-duplicates")
+    wanted = two_way_top_k(x, y, **miner)
+    round_tiles(True)
+    set_threads(1)
+    assert same(two_way_top_k(x, y, **miner), wanted)
 
 
 @pytest.mark.parametrize("miner", FUSED[1:], indirect=True)
