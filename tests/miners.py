@@ -11,7 +11,6 @@ from unittest import mock
 import filelock
 import nanobind
 import pytest
-import torch
 
 import mnmt_kernels
 from mnmt_kernels.mining import backends, reference
@@ -34,11 +33,22 @@ def emulated_cuda(tmp_path_factory, worker_id):
     with filelock.FileLock(library.with_suffix(".lock")):
         if not library.exists():
             subprocess.run(["c++", *flags, *(f"-I{path}" for path in includes), *sources, "-o", library], check=True)
-    with mock.patch.object(mnmt_kernels, "_cuda", _load("emulated._cuda", library), create=True):
-        module = _load("emulated.cuda", Path(reference.__file__).with_name("gpu.py"))
-    module._stream = lambda device: module._Stream(device=0, handle=0)
-    module._has_half_products = lambda device: True
-    module._half_product = lambda a, b, out: torch.mm(a.float(), b.float().T, out=out)
+    module = _import_gpu_modules_with(_load("emulated._cuda", library))
+    card = module.gpu_card
+    card.stream = lambda device: card.Stream(device=0, handle=0)
+    card.has_half_products = lambda device: True
+    card.half_product = lambda x, y_transposed, out: out.copy_(x.float() @ y_transposed.float())
+    card.cached_tile = lambda device: card.Shape(rows=72, columns=264)  # each is a block of the kernels and a patch
+    return module
+
+
+def _import_gpu_modules_with(extension):
+    """A copy of each, so that the real ones can be tested in the same process."""
+    package = mnmt_kernels.mining
+    with mock.patch.object(mnmt_kernels, "_cuda", extension, create=True), mock.patch.dict(vars(package)):
+        for name in ("gpu_card", "gpu_floats", "gpu_halves", "gpu"):  # each imports only those before it
+            module = _load(f"emulated.{name}", Path(package.__file__).with_name(f"{name}.py"))
+            setattr(package, name, module)
     return module
 
 

@@ -46,7 +46,7 @@ BENCHMARKS = {
     "decoding": "Multi30k and fp32 and batched",
     "update": "(transformers and Multi30k) or noise",
     "linear": "(4096 and float32) or ten_times or cross_entropy",
-    "mining": "not 400000",
+    "mining": "not 400000 and not earlier",
 }
 TINY = ["--tiny", "--rounds", "1"]
 

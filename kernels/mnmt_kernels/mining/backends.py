@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from mnmt_kernels import _native
+from mnmt_kernels.checks import failure
 from mnmt_kernels.mining import cpu, reference
+from mnmt_kernels.mining.check import check_mining
 from mnmt_kernels.mining.keys import Side
 
 _CUDA = "mnmt_kernels.mining.gpu"
@@ -54,8 +56,8 @@ def choose(device: torch.device) -> Backend:
 
 
 def cuda_obstacle(device: torch.device) -> str | None:
-    """The extension imports anywhere. Only a launch shows that its toolkit suits this driver and card."""
-    try:
+    """Why the CUDA kernels cannot be used on `device`, or None if they agree with the reference there."""
+    try:  # the extension imports anywhere, and only a launch shows that its toolkit suits this driver and card
         kernels = importlib.import_module(_CUDA)
         row = torch.zeros(1, padded_dim(1), dtype=torch.float32, device=device)
         kernels.cosines(row, row, row[:, :1].int())
@@ -66,4 +68,6 @@ def cuda_obstacle(device: torch.device) -> str | None:
             f"its CUDA extension does not run ({error}). Install mnmt again with nvcc on the PATH, or CUDA_HOME set. "
             "That toolkit must suit the driver, and a V100 needs CUDA 12."
         )
+    if reason := failure(lambda: check_mining(kernels, device)):
+        return f"its CUDA kernels failed their check ({reason}). Please report this, with the output of `mnmt doctor`."
     return None

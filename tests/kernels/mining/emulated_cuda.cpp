@@ -1,12 +1,14 @@
 // Builds the CUDA module for a CPU. Each thread of a block is a fibre, which runs until it must wait for others.
-// That checks indices, barriers and shuffles. It cannot show what depends on a real card's memory or timing.
+// That checks indices, barriers, shuffles and atomics. It cannot show what depends on a card's memory or timing.
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "mining/cuda/mining.h"
@@ -108,6 +110,40 @@ unsigned __ballot_sync(unsigned mask, bool vote) {
 
 void __syncthreads() { wait_for(block_barrier, block_size); }
 int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+
+// The warp's other lanes run before each atomic operation, so that their sequences of them interleave.
+void let_others_run() {
+  ++events;
+  pause_fibre();
+}
+
+template <class T>
+T atomicAdd(T* place, T value) {
+  let_others_run();
+  return std::exchange(*place, *place + value);
+}
+
+long long atomicMax(long long* place, long long value) {
+  let_others_run();
+  const long long greater = std::max(*place, value);
+  return std::exchange(*place, greater);
+}
+
+struct __half {
+  uint16_t bits;
+};
+
+__half __ushort_as_half(uint16_t bits) { return {bits}; }
+
+float __half2float(__half half) {
+  const int exponent = half.bits >> 10 & 31;
+  const int fraction = half.bits & 1023;
+  if (exponent == 31) std::abort();  // no tile may overflow
+  const float size = exponent == 0 ? fraction * 0x1p-24f : (1024 + fraction) * 0x1p-25f * (1 << exponent);
+  return half.bits >> 15 ? -size : size;
+}
 
 // Each warp runs as far as it can before the next starts, in an order that alternates: a missing barrier shows.
 void run_block() {

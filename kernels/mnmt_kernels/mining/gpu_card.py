@@ -1,0 +1,66 @@
+"""What mining asks of the card itself. The tests' emulation of CUDA replaces these functions."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mnmt_kernels.matmul.products import product_dtype
+
+_BLOCK = 128  # cuBLAS gives a multiprocessor this many rows and columns of a product, or twice the rows
+
+
+class Stream(NamedTuple):
+    """csrc/mining/cuda/bindings.cpp reads the fields by name."""
+
+    device: int
+    handle: int
+
+
+class Shape(NamedTuple):
+    """Of a tile."""
+
+    rows: int
+    columns: int
+
+
+def stream(device: torch.device) -> Stream:
+    """torch's current stream on `device`."""
+    return Stream(device=device.index, handle=torch.cuda.current_stream(device).cuda_stream)
+
+
+def has_half_products(device: torch.device) -> bool:
+    """Whether cuBLAS multiplies float16 with sums in float32, which the error bound counts on."""
+    return product_dtype(device, torch.float16) == torch.float16
+
+
+def half_product(x: Tensor, y_transposed: Tensor, out: Tensor) -> None:
+    """All three are float16. Call it within `rounding_once`."""
+    torch.mm(x, y_transposed, out=out)
+
+
+@contextlib.contextmanager
+def rounding_once() -> Iterator[None]:
+    """By default torch lets cuBLAS round a product's partial sums to float16. The bound allows for the last only."""
+    settings = torch.backends.cuda.matmul
+    was_allowed = settings.allow_fp16_reduced_precision_reduction
+    if was_allowed:
+        settings.allow_fp16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        if was_allowed:
+            settings.allow_fp16_reduced_precision_reduction = True
+
+
+def cached_tile(device: torch.device) -> Shape:
+    """A float16 tile that takes up to half of the L2 cache, and gives every multiprocessor as many blocks."""
+    card = torch.cuda.get_device_properties(device)
+    bytes_in_a_wave = card.multi_processor_count * _BLOCK * _BLOCK * torch.float16.itemsize
+    waves = max(1, card.L2_cache_size // 2 // bytes_in_a_wave)
+    blocks = waves * card.multi_processor_count
+    blocks_down = max(1, math.isqrt(blocks) // 2 * 2)
+    return Shape(rows=blocks_down * _BLOCK, columns=blocks // blocks_down * _BLOCK)
