@@ -9,23 +9,18 @@ import pytest
 import torch
 
 import mnmt
-import peers
 from counting import HostReads, Operators
 from measure import DEVICE, OURS, Contender
 from mnmt.data.batching import Position
 from mnmt.data.prepared import PreparedData
-from mnmt.data.vocabulary import EOS, PAD
-from mnmt.devices import autocast
 from mnmt.model import attention
 from mnmt.model.folder import Card, Model
 from mnmt.training.feed import Feed, TrainingSet
 from mnmt.training.stage import Stage
 from mnmt.world import World
 from releases import EARLIER, ROOT, earlier_release, in_turns
-from translation import SIZES, make_models, padded
-from updates import TAG, Training, pairs_of_each_batch
-
-CROSSCONST = {"objective": "crossconst", "alpha": peers.ALPHA, "smoothing": "torch"}
+from translation import SIZES, make_models, make_network
+from updates import CROSSCONST, PeerTraining, Training, pairs_of_each_batch
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -38,27 +33,11 @@ def test_against_transformers(race, shrink, name):
     network, model = make_models(size)
     ours = Training(network, size, stage)
 
-    batches = pairs_of_each_batch(size, batch_tokens)
-    adam = torch.optim.AdamW(model.parameters(), lr=1e-6, betas=stage.betas, fused=True)
-    scaler = torch.amp.GradScaler(DEVICE, enabled=ours.dtype == torch.float16)
-
-    def theirs():
-        for pairs in itertools.islice(batches, count):
-            source = padded([([TAG], x, [EOS]) for x, _ in pairs] + [([TAG], y, [EOS]) for _, y in pairs])
-            previous = padded([([EOS], y) for _, y in pairs] * 2)
-            target = padded([(y, [EOS]) for _, y in pairs], peers.IGNORE)
-            with autocast(torch.device(DEVICE), ours.dtype):
-                logits = model(source, source != PAD, previous, use_cache=False).logits
-                loss = peers.textbook(*logits.flatten(0, 1).chunk(2), target.flatten())
-            scaler.scale(loss).backward()
-            scaler.step(adam)
-            scaler.update()
-            adam.zero_grad()
-
-    contenders = {OURS: Contender(lambda: ours.run(count)), "transformers": Contender(theirs)}
+    theirs = PeerTraining(model, size, stage)
+    contenders = {OURS: Contender(lambda: ours.run(count)), "transformers": Contender(lambda: theirs.run(count))}
     notes = {}
     if DEVICE == "cuda":
-        eager = Training(make_models(size)[0], size, stage.model_copy(update={"plain": ["graphs"]}))
+        eager = Training(make_network(size), size, stage.model_copy(update={"plain": ["graphs"]}))
         contenders["mnmt without graphs"] = Contender(lambda: eager.run(count))
         ours.run(10 * count)  # to capture its shapes
         notes = {"The card's busy share": f"{ours.busy_share(count):.0%}"}
@@ -84,7 +63,7 @@ def test_noise(race, shrink):
     """The smallest model, whose update hides the least."""
     size = SIZES["Multi30k size"]
     stage = Stage(denoising=1.0, batch_tokens=shrink(2048))
-    ours, host = (Training(make_models(size)[0], size, stage) for _ in range(2))
+    ours, host = (Training(make_network(size), size, stage) for _ in range(2))
     contenders = {
         OURS: Contender(lambda: ours.run(8)),
         "noising and packing alone": Contender(lambda: [host.feed.next_update() for _ in range(8)]),
@@ -98,7 +77,7 @@ def test_calls(race, plain, monkeypatch):
     monkeypatch.setattr(attention, "_widens", lambda _: False)  # a CPU's own detour, through float32
     size = SIZES["Transformer-base"]
     stage = Stage(**CROSSCONST, batch_tokens=16, precision="fp16", clip=1, plain=[*plain, "graphs"])
-    training = Training(make_models(size)[0], size, stage)
+    training = Training(make_network(size), size, stage)
     training.run(1)
     (batch,) = training.feed.next_update()
     with HostReads() as reads, Operators() as operators:

@@ -61,6 +61,11 @@ def peak_bytes(contender: Contender) -> int | None:
     return _high_water_mark() - before
 
 
+def process_peak_bytes() -> int:
+    """The most memory that this process has had in use, of the same kind as `peak_bytes`."""
+    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else _high_water_mark()
+
+
 def _high_water_mark() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 

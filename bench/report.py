@@ -42,7 +42,8 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
             lines += ["", f"{f'Median of {rounds} interleaved rounds' if rounds > 1 else 'One run'}, in ms:", ""]
             lines += _table([_times(result) for result in timed[title]])
         if "peaks" in results[0]:
-            lines += ["", "Peak memory above the inputs, results included, in MiB:", ""]
+            what = results[0].get("peak_of", "above the inputs, results included")
+            lines += ["", f"Peak memory {what}, in MiB:", ""]
             lines += _table([_peaks(result) for result in results])
         if "counts" in results[0]:
             rows = [{"Case": result["case"]} | result["counts"] for result in results]

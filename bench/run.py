@@ -1,7 +1,7 @@
 """Runs one suite of benchmarks, on the GPU if there is one, and writes its table and plot.
 
 Options that are not listed here go to pytest: --rounds N, --tiny, -k EXPRESSION, for mining
---embeddings=X.npy,Y.npy, for update --multi30k=FOLDER, and for decoding that and --model=FOLDER.
+--embeddings=X.npy,Y.npy, for update --multi30k=FOLDER, for decoding that and --model=FOLDER, and for nllb --layers N.
 """
 
 import argparse

@@ -43,6 +43,14 @@ def padded(rows: list[tuple[Sequence[int], ...]], fill: int = PAD) -> torch.Tens
 
 
 def make_models(size: Size) -> tuple[Transformer, transformers.PreTrainedModel]:
+    return make_network(size), make_peer(size)
+
+
+def make_network(size: Size) -> Transformer:
+    return Transformer(size.settings, size.vocab, MAX_LENGTH).to(DEVICE)
+
+
+def make_peer(size: Size) -> transformers.PreTrainedModel:
     """M2M100 is transformers' pre-norm model with sinusoidal positions, and Marian its post-norm one."""
     s = size.settings
     kind = transformers.M2M100Config if s.norm == "pre" else transformers.MarianConfig
@@ -53,5 +61,4 @@ def make_models(size: Size) -> tuple[Transformer, transformers.PreTrainedModel]:
         activation_function=s.activation, dropout=s.dropout, attention_dropout=0.0, encoder_layerdrop=0.0,
         decoder_layerdrop=0.0, scale_embedding=True, pad_token_id=PAD, eos_token_id=EOS, decoder_start_token_id=EOS,
     )  # fmt: skip
-    theirs = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="sdpa")
-    return Transformer(s, size.vocab, MAX_LENGTH).to(DEVICE), theirs.to(DEVICE)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="sdpa").to(DEVICE)

@@ -1,25 +1,28 @@
-"""The trainer's own updates, on random text with the lengths of real text."""
+"""The trainer's own updates and transformers', on random text with the lengths of real text."""
 
+import itertools
 import types
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
+import peers
 from mnmt import graphs
 from mnmt.data.batching import Position, training_batches
 from mnmt.data.prepared import Stream, TextStream
-from mnmt.data.vocabulary import UNK
-from mnmt.devices import choose_device, choose_dtype
+from mnmt.data.vocabulary import EOS, PAD, UNK
+from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.model.transformer import Transformer
 from mnmt.training import startup
 from mnmt.training.feed import Feed, TrainingSet
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
 from mnmt.world import World
-from translation import MAX_LENGTH, Size
+from translation import MAX_LENGTH, Size, padded
 
 TAG = 3
+CROSSCONST = {"objective": "crossconst", "alpha": peers.ALPHA, "smoothing": "torch"}  # a stage's keys
 
 
 def random_stream(size: Size, monolingual: bool = False) -> Stream:
@@ -49,6 +52,13 @@ class Training:
         self.updater.weights.network.backends = backends
         if "graphs" not in stage.plain:
             self.updater.graphs.recorder = graphs.recorder_for(self.world.device)
+        self._size = size
+        self._stage = stage
+        self.start_batches(stage.batch_tokens)
+
+    def start_batches(self, batch_tokens: int) -> None:
+        size = self._size
+        stage = self._stage.model_copy(update={"batch_tokens": batch_tokens})
         starts_word = np.random.default_rng(0).random(size.vocab) < 0.7
         model = types.SimpleNamespace(
             vocabulary=types.SimpleNamespace(
@@ -62,7 +72,7 @@ class Training:
             stage,
             self.world,
             start=Position(),
-            longest_unpadded=startup.longest_unpadded(backends),
+            longest_unpadded=startup.longest_unpadded(self.updater.weights.network.backends),
         )
 
     def run(self, updates: int) -> None:
@@ -77,3 +87,35 @@ class Training:
         spans = [e.time_range for e in profiler.events() if e.device_type == torch.autograd.DeviceType.CUDA]
         whole = max(span.end for span in spans) - min(span.start for span in spans)
         return sum(span.elapsed_us() for span in spans) / whole
+
+
+class PeerTraining:
+    """transformers' model with the textbook CrossConST loss, fused Adam, and the batches that `Training` takes."""
+
+    def __init__(self, model: torch.nn.Module, size: Size, stage: Stage) -> None:
+        self.device = choose_device()
+        self.dtype = choose_dtype(stage.precision, self.device)
+        self._model = model
+        self._size = size
+        self._adam = torch.optim.AdamW(model.parameters(), lr=1e-6, betas=stage.betas, fused=True)
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.start_batches(stage.batch_tokens)
+
+    def start_batches(self, batch_tokens: int) -> None:
+        self._batches = pairs_of_each_batch(self._size, batch_tokens)
+
+    def run(self, updates: int) -> None:
+        for pairs in itertools.islice(self._batches, updates):
+            self._scaler.scale(self._loss(pairs)).backward()
+            self._scaler.step(self._adam)
+            self._scaler.update()
+            self._adam.zero_grad()
+
+    def _loss(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> torch.Tensor:
+        """Its logits are freed before the backward."""
+        source = padded([([TAG], x, [EOS]) for x, _ in pairs] + [([TAG], y, [EOS]) for _, y in pairs])
+        previous = padded([([EOS], y) for _, y in pairs] * 2)
+        target = padded([(y, [EOS]) for _, y in pairs], peers.IGNORE)
+        with autocast(self.device, self.dtype):
+            logits = self._model(source, source != PAD, previous, use_cache=False).logits
+            return peers.textbook(*logits.flatten(0, 1).chunk(2), target.flatten())

@@ -16,6 +16,7 @@ from mnmt.training.shapes import round_up
 _ALIGNMENT = 64  # elements: each tensor starts where the widest load can
 BLOCK = 1024  # the vector is a whole number of these
 _OUTPUT_WEIGHT = "embedding.weight"
+_LARGE_TABLE = 2**23  # elements
 
 
 class Weights:
@@ -67,6 +68,9 @@ class Weights:
         used[_OUTPUT_WEIGHT] = parameters[_OUTPUT_WEIGHT]
         #: The network to compute with: a copy that has the parameters in `used`, and so no memory of its own.
         self.network = copy.deepcopy(network, memo={id(parameters[name]): used[name] for name in parameters})
+        # A dense gradient of each lookup is a whole table of new pages, which a CPU is slow to get. On a GPU it is
+        # cheap, and a sparse one's additions would have no fixed order.
+        self.network.embedding.sparse = self.values.is_cpu and self.output_weight.numel() >= _LARGE_TABLE
 
         # What autograd differentiates by, and where each of those gradients goes.
         exact = [name for name in trained if used[name] is parameters[name]]

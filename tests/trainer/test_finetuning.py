@@ -176,6 +176,15 @@ def test_freezing_leaves_the_other_gradients_as_they_were(dtype, objective):
     assert {name for name in whole if part_of(name) == "embedding"} == {"embedding.weight", "output_bias"}
 
 
+@pytest.mark.parametrize(("dtype", "objective"), [(torch.float32, "kl_softmax"), (torch.bfloat16, "crossconst")])
+def test_a_large_vocabularys_lookups_make_no_table_of_gradients(dtype, objective, monkeypatch):
+    dense, dense_calls = gradient_of([], dtype, objective)
+    monkeypatch.setattr("mnmt.training.weights._LARGE_TABLE", 0)
+    sparse, sparse_calls = gradient_of([], dtype, objective)
+    torch.testing.assert_close(sparse, dense)
+    assert sparse_calls["embedding_dense_backward"] <= dense_calls["embedding_dense_backward"] - 2
+
+
 def test_a_frozen_parts_backward_is_skipped():
     _, whole = gradient_of([])
     _, through_the_encoder = gradient_of(["encoder"])
