@@ -184,7 +184,7 @@ class _Loop:
 
         if self.recipe.initial_model:
             vocabulary = Vocabulary.load(self.recipe.initial_model)
-            for language in sorted(named):
+            for language in sorted(named - self.data.new_languages.keys()):
                 vocabulary.tag(language)  # raises for a language that the model lacks
         elif lacking := named - trained:
             raise MnmtError(f"data.valid or data.test has {min(lacking)}, in which there is no text to train on")
@@ -302,7 +302,7 @@ class _Loop:
         # The key counts as set, so that the trainer does not advise setting it in every round.
         validation = stage.validation.model_copy(update={"keep_start": stage.validation.keep_start})
         update = {
-            "data": self.data.model_copy(update=corpora),
+            "data": self.data.model_copy(update={**corpora, "new_languages": {}}),  # the stages have added them
             "initial_model": self.out / (stage.start_from or "start"),
             "stages": {"model": stage.model_copy(update={"start_from": None, "validation": validation})},
         }

@@ -215,6 +215,13 @@ class CleanSettings(Settings):
     max_ratio: float | None = Field(default=None, ge=1)  # of the longer side's pieces to the shorter side's
 
 
+class NewLanguage(Settings):
+    """A language that the initial model is to gain."""
+
+    like: Language | None = None  # whose tag its own starts as. None: the mean of all tags
+    pieces: int = Field(default=2000, ge=0, le=1 << 20)  # the most to add for characters that the vocabulary lacks
+
+
 class DataSettings(Settings):
     """A recipe's `[data]` table: the text, and how to learn a vocabulary from it and sample it.
 
@@ -226,6 +233,7 @@ class DataSettings(Settings):
     monolingual: list[Monolingual] = []
     valid: list[Corpus] = []
     test: list[Corpus] = []
+    new_languages: dict[Language, NewLanguage] = {}
     vocab_size: int = Field(32_000, ge=300, le=1 << 24)
     vocab_type: Literal["bpe", "unigram"] = "bpe"
     vocab_sentences: PositiveInt = 2_000_000
@@ -239,6 +247,9 @@ class DataSettings(Settings):
     def _check(self) -> "DataSettings":
         if any(corpus.weight != 1 for corpus in (*self.valid, *self.test)):
             raise ValueError("weight says how often a corpus is drawn in training, so valid and test take none")
+        taught = {language for corpus in (*self.train, *self.monolingual) for language in corpus.all_languages}
+        if untaught := sorted(self.new_languages.keys() - taught):
+            raise ValueError(f"new_languages has {untaught[0]}, but neither train nor monolingual has text in it")
         return self
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mnmt import storage
-from mnmt.data import cleaning
+from mnmt.data import cleaning, new_languages
 from mnmt.data.cleaning import Judged
 from mnmt.data.corpus import (
     Bitext,
@@ -43,7 +43,8 @@ def prepare_data(
 ) -> None:
     """Prepares `folder`, or checks that it was prepared from these settings and files.
 
-    A given vocabulary needs a tag for each target's language, and with `tags_source` for each source's too.
+    A given vocabulary needs a tag for each target's language, and with `tags_source` for each source's too. It gains
+    the tags and the pieces of `settings.new_languages`.
     """
     if folder.exists():
         _check_unchanged(PreparedData(folder), settings, vocabulary)
@@ -57,6 +58,8 @@ def prepare_data(
     if vocabulary is None:
         _check_languages(settings, languages)
     else:
+        tagged = tagged_languages([*settings.train, *settings.monolingual], tags_source)
+        vocabulary = new_languages.with_tags(vocabulary, settings.new_languages, tagged)
         _check_tags(settings, vocabulary, tags_source)
     for bitext in [*train, *valid]:
         _warn_of_swapped_sides(bitext)
@@ -73,6 +76,8 @@ def prepare_data(
         if vocabulary is None:
             sample = sample_sentences(_each_once(taught_files), settings)
             vocabulary = learn_vocabulary(sample, languages, settings, partial)
+        elif settings.new_languages:
+            vocabulary = new_languages.with_pieces(vocabulary, settings.new_languages, _each_once(taught_files))
         vocabulary.save(partial)
 
         total = sum(len(judged) for files in taught_files + valid_files for judged in files)
@@ -142,6 +147,8 @@ def _check_tags(settings: DataSettings, vocabulary: Vocabulary, tags_source: boo
                 vocabulary.tag(language)
             except MnmtError as error:
                 message = f"[data] does not suit initial_model: {error}"
+                if language not in settings.new_languages:
+                    message += f". To add it, write [data.new_languages.{language}] in the recipe"
                 if not tags_source and _is_target_only_on_the_way_back(language, corpus):
                     message += f". If {language} is only a source, give its corpus both_ways = false"
                 raise MnmtError(message) from None
@@ -217,8 +224,10 @@ def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Voc
         stored += [shard.digests for shard in manifest.monolingual]
         for source, digests in zip(training_sources(settings), stored, strict=True):
             changed += changed_texts(source.paths, digests)
-    if vocabulary is not None and vocabulary.pieces != data.vocabulary.pieces:
-        changed.append("the vocabulary of initial_model")
+    if vocabulary is not None:
+        pieces = data.vocabulary.pieces
+        if vocabulary.pieces != (pieces[: len(vocabulary)] if settings.new_languages else pieces):
+            changed.append("the vocabulary of initial_model")
     if changed:
         out = data.folder.parent
         raise MnmtError(

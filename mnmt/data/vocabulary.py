@@ -56,7 +56,7 @@ class Vocabulary:
         self.is_lossless = has_lossless_rules(self._processor)
         self.tidy = one_line if self.is_lossless else tidy  # what it does to white space
 
-        self.extras = Extras.read(serialized)  # ours and mBART's have none
+        self.extras = Extras.read(serialized)  # ours and mBART's have none, until they gain pieces
         self.notes = self.extras.notes if self.extras else Notes(style="mbart" if self.pieces[0] == "<s>" else "own")
         self.style = self.notes.style
         self.splitters = Splitters(serialized, self.extras, self.unk) if self.extras and self.extras.source else None
@@ -167,6 +167,10 @@ class Vocabulary:
         """Like `encode`, but it gives the text of each piece, even of one that has no row."""
         tidied = [self.tidy(sentence) for sentence in sentences]
         return self.splitters.split(tidied, target) if self.splitters else self._processor.encode(tidied, out_type=str)
+
+    def normalize(self, sentences: Sequence[str]) -> list[str]:
+        """The text that their pieces spell, with ▁ for a space."""
+        return [self._processor.normalize(self.tidy(sentence)) for sentence in sentences]
 
     def count(self, sentence: str) -> int:
         """The number of pieces in a sentence, as a source or as a target, whichever is more."""

@@ -1,4 +1,4 @@
-"""What an imported vocabulary knows beyond its pieces.
+"""What an imported or a grown vocabulary knows beyond its pieces.
 
 It is stored in the sentencepiece model's own file, in the fields from 200 on, which that format leaves to other
 programs. So it goes wherever the file goes, and survives an edit of the pieces.
@@ -27,6 +27,8 @@ class Notes(Settings):
     their_rows: list[int] = []
     #: How many pieces it had when it was imported. The splitters lack those that were added since.
     imported: int = 0
+    #: The number of the first piece that was added for a new language's characters, if any was.
+    first_added: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

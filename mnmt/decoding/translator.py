@@ -27,11 +27,11 @@ class Translator:
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         self._model = model
         self._dtype = dtype
-        self._banned = model.vocabulary.never_output()
         # An engine has its own copy of the weights. The caller may go on training the model, so each call makes a new
         # engine, unless `load` made the model and nobody else has it.
         self._owns_model = False
         self._engine: Engine | None = None
+        self._banned: list[int] = []  # as the weights were when the last engine was made
 
     @classmethod
     def load(
@@ -196,6 +196,8 @@ def start_job(
     """For callers that report progress, or work through a file in parts. `others` are further fields of `Job`."""
     if not isinstance(settings, TranslationSettings):
         settings = TranslationSettings(beam=settings.beam, length_penalty=settings.length_penalty)
+    if translator._engine is None:
+        translator._banned = translator._model.never_output()
     engine = translator._engine or _make_engine(translator._model, translator._dtype)
     if translator._owns_model:
         translator._engine = engine

@@ -23,7 +23,7 @@ def export(folder: Path, out: Path, quantization: str | None = None) -> None:
     import_extra("ctranslate2", "export")
     storage.check_output_folder(out)
     model = Model.load(folder)
-    spec = specification(model.network, model.vocabulary.pieces, model.vocabulary.never_output())
+    spec = specification(model.network, model.vocabulary.pieces, model.never_output())
     try:
         spec.optimize(quantization=quantization)
     except ValueError as error:

@@ -86,6 +86,16 @@ class Model:
         is_trained = any(direction.startswith(f"{language}-") for direction in self.card.directions)
         return self.vocabulary.knows(language) or (is_trained and not tags_source(self.card.model.tags))
 
+    def never_output(self) -> list[int]:
+        """The vocabulary's, and the pieces of a new language that are untrained, and so still copies of `<unk>`."""
+        banned = self.vocabulary.never_output()
+        first = self.vocabulary.notes.first_added
+        if first is None:
+            return banned
+        table = self.network.embedding.weight
+        untrained = (table[first:] == table[self.vocabulary.unk]).all(dim=1).nonzero()[:, 0] + first
+        return sorted({*banned, *untrained.tolist()})
+
     def set_weights(self, weights: Mapping[str, Tensor], origin: Path) -> None:
         """Copies these weights into the network. `origin` names them if they do not fit."""
         given = {name: tuple(weight.shape) for name, weight in weights.items()}

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from mnmt.data.corpus import NewLanguage
 from mnmt.data.prepared import PreparedData, Stream
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Model, read_card, weights_digest
+from mnmt.model.growing import grown_weights
 from mnmt.training import checkpoint, stage_folder
 from mnmt.training.stage import Stage
 from mnmt.training.validation import direction_of
@@ -31,6 +33,7 @@ class Lineage:
     stages: Mapping[str, Stage]
     initial_model: Path | None
     data: PreparedData
+    new_languages: Mapping[str, NewLanguage]  # which the initial model gains
 
     def directions(self, name: str) -> list[str]:
         """Those that the stage, or anything that it starts from, translates or once did. Any other is zero-shot."""
@@ -102,13 +105,14 @@ class Lineage:
             return
         if checkpoint.read_header(folder):
             return
-        source = self.initial_model
         if parent is not None:
             source = self.out / parent
             if not stage_folder.has_finished(source):
                 raise MnmtError(f"stage {name} starts from {parent}, which has not finished; train that first")
-        if source is not None:
             model.set_weights(_load_like(model, source).network.state_dict(), source)
+        elif self.initial_model is not None:
+            initial = _load_like(model, self.initial_model, may_be_smaller=bool(self.new_languages))
+            model.set_weights(grown_weights(initial, model.vocabulary, self.new_languages), self.initial_model)
 
     def _parents_weights(self, name: str) -> str | None:
         parent = self.stages[name].start_from
@@ -117,9 +121,10 @@ class Lineage:
         return weights_digest(self.out / parent)
 
 
-def _load_like(model: Model, folder: Path) -> Model:
-    """The model in `folder`, which must have the same vocabulary as `model`."""
+def _load_like(model: Model, folder: Path, may_be_smaller: bool = False) -> Model:
+    """The model in `folder`, which must have the same vocabulary as `model`, or else its first pieces."""
     stored = Model.load(folder)
-    if stored.vocabulary.pieces != model.vocabulary.pieces:
+    pieces = model.vocabulary.pieces
+    if stored.vocabulary.pieces != (pieces[: len(stored.vocabulary)] if may_be_smaller else pieces):
         raise MnmtError(f"{folder} has another vocabulary than the prepared data; choose another output folder")
     return stored

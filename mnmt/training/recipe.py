@@ -119,6 +119,20 @@ class Recipe(Settings):
             earlier.append(name)
         return self
 
+    @model_validator(mode="after")
+    def _check_new_languages(self) -> "Recipe":
+        if not self.data.new_languages:
+            return self
+        if self.initial_model is None:
+            raise ValueError("data.new_languages adds languages to an initial_model, and there is none")
+        if not self.stages:
+            raise ValueError("data.new_languages needs a stage to train them; add [stages.NAME]")
+        if all("embedding" in stage.freeze for stage in self.stages.values()):
+            raise ValueError(
+                'the tags and pieces of data.new_languages must be trained; take "embedding" out of freeze'
+            )
+        return self
+
     def outside_teachers(self) -> dict[str, Path]:
         """The teachers that are no stage of this recipe, by the stage that each teaches."""
         teachers = {name: stage.teacher for name, stage in self.stages.items() if stage.needs_teacher}

@@ -75,7 +75,7 @@ def train(
         with processes.together():
             data = PreparedData(out / "data")
             recipe = epochs.with_updates(recipe, out, data, processes)
-            lineage = Lineage(out, recipe.stages, recipe.initial_model, data)
+            lineage = Lineage(out, recipe.stages, recipe.initial_model, data, recipe.data.new_languages)
             for name, teacher in recipe.outside_teachers().items():
                 lineage.check_teachers_vocabulary(name, teacher)
             validators = {name: _validator(lineage, name) for name in names}

@@ -9,7 +9,7 @@ import pytest
 import mnmt
 from mnmt import MnmtError, Translator, storage
 from mnmt.criss.loop import run_criss
-from mnmt.model.folder import read_card
+from mnmt.model.folder import Model, read_card
 from mnmt.training.inherited import with_initial_shape
 from tiny import log
 
@@ -59,6 +59,14 @@ def test_a_run_v1_goes_on_with_its_own_recipe_where_its_recipe_has_become_v2(tmp
 def test_imported_model_v1():
     wanted = json.loads((V1 / "mbart/expected.json").read_text(encoding="utf-8"))
     assert Translator.load(V1 / "mbart").translate(wanted["lines"], to="de", source="en") == wanted["translations"]
+
+
+def test_a_model_v1_with_untrained_pieces_for_a_new_language():
+    wanted = json.loads((V1 / "grown/expected.json").read_text(encoding="utf-8"))
+    model = Model.load(V1 / "grown")
+    assert model.vocabulary.split(wanted["lines"]) == wanted["pieces"]
+    assert model.vocabulary.languages == ["de", "en", "cs"]
+    assert model.vocabulary.pieces.index("ř") in model.never_output()
 
 
 @pytest.mark.parametrize("family", ["marian", "m2m100"])
