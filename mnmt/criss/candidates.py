@@ -8,12 +8,13 @@ import numpy as np
 
 from mnmt import storage
 from mnmt.bitext.lines import Lines
+from mnmt.criss.lexical.search import Margins, search
 from mnmt.criss.text import sentences_file
 from mnmt.criss.whitening import whitened
 from mnmt.data.text import read_lines, write_lines
 from mnmt.embedding.encoders import Encoder
 from mnmt.errors import MnmtError
-from mnmt.mining import Approximate, mine, open_embeddings
+from mnmt.mining import Approximate, mine, open_embeddings, score_pairs
 from mnmt.world import World
 
 
@@ -25,11 +26,15 @@ class Candidate(NamedTuple):
     target: str
 
 
+def languages_of(pairs: Sequence[str]) -> list[str]:
+    """Each once, in order."""
+    return list(dict.fromkeys(language for pair in pairs for language in pair.split("-")))
+
+
 def embed(folder: Path, pairs: Sequence[str], load: Callable[[], Encoder], world: World, *, whiten: bool) -> None:
     """Writes LANG.npy, with a row for each line of the run's text. The processes take the languages in turn."""
-    languages = list(dict.fromkeys(language for pair in pairs for language in pair.split("-")))
     with world.together():
-        own = languages[world.rank :: world.size]
+        own = languages_of(pairs)[world.rank :: world.size]
         missing = [language for language in own if not _embeddings_file(folder, language).exists()]
         if missing:
             loaded = load()
@@ -59,13 +64,28 @@ def find(folder: Path, pair: str, world: World, *, k: int, approximate: bool) ->
     found = mine(x, y, k, device=world.device, resume=work, distributed=world.size > 1, approximate=index)
     with world.together():
         if world.leads:
-            sources = _sentences(folder, source).select(found.src.numpy())
-            targets = _sentences(folder, target).select(found.tgt.numpy())
-            rows = zip(found.score.numpy(), sources, targets, strict=True)
-            lines = (f"{score!s}\t{left}\t{right}" for score, left, right in rows if np.isfinite(score))
-            write_lines(file_of(folder, pair), lines, "utf-8")
+            _write(folder, pair, Margins(found.src.numpy(), found.tgt.numpy(), found.score.numpy()))
             for neighbours in work.glob("*.safetensors"):
                 neighbours.unlink()
+
+
+def find_by_words(folder: Path, pairs: Sequence[str], world: World, *, k: int, weight: float) -> None:
+    """Writes the same files as `find`. The words' margin has this `weight`, and the embeddings' has the rest.
+
+    The processes take the language pairs in turn.
+    """
+    with world.together():
+        for pair in pairs[world.rank :: world.size]:
+            if file_of(folder, pair).exists():
+                continue
+            source, target = pair.split("-")
+            found = search(_sentences(folder, source), _sentences(folder, target), k, world.device)
+            if weight < 1:
+                x = open_embeddings(_embeddings_file(folder, source))
+                y = open_embeddings(_embeddings_file(folder, target))
+                by_model = score_pairs(x, y, k, src=found.src, tgt=found.tgt, device=world.device, progress=False)
+                found = found._replace(score=weight * found.score + (1 - weight) * by_model.numpy())
+            _write(folder, pair, found.mutual_best())
 
 
 def forget_searches(folder: Path) -> None:
@@ -83,6 +103,15 @@ def read(folder: Path, pair: str) -> Iterator[Candidate]:
             yield Candidate(float(score), source, target)
         except ValueError:
             raise MnmtError(f"{path}, line {number}, is not a score and two sentences with tabs between") from None
+
+
+def _write(folder: Path, pair: str, found: Margins) -> None:
+    source, target = pair.split("-")
+    sources = _sentences(folder, source).select(found.src)
+    targets = _sentences(folder, target).select(found.tgt)
+    rows = zip(found.score.astype(np.float32), sources, targets, strict=True)
+    lines = (f"{score!s}\t{left}\t{right}" for score, left, right in rows if np.isfinite(score))
+    write_lines(file_of(folder, pair), lines, "utf-8")
 
 
 def _embeddings_file(folder: Path, language: str) -> Path:

@@ -14,10 +14,20 @@ FILE_NAME = "round.json"
 
 
 class RoundSettings(EveryRound):
-    """With this round's own threshold and cap."""
+    """With this round's own threshold, cap and weight of the words."""
 
     threshold: float
     max_pairs: int | None
+    lexical: float = 0.0
+
+    def miner(self, model: str) -> str:
+        """What the round mines with, in words. `model` is what to call that of the round before."""
+        encoder = self.encoder or model
+        if self.lexical == 0:
+            return encoder
+        if self.lexical == 1:
+            return "an induced dictionary"
+        return f"an induced dictionary and {encoder}"
 
 
 class Scoring(DecodingSettings):

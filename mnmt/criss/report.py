@@ -1,5 +1,6 @@
 """The tables and the plot of all rounds."""
 
+import collections
 import importlib.util
 import math
 import statistics
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mnmt import storage
-from mnmt.criss.record import Mined, Record
+from mnmt.criss.record import Mined, Record, RoundSettings
 from mnmt.tables import Table
 from mnmt.terminal import console
 
@@ -40,16 +41,25 @@ def _tables(records: Sequence[Record]) -> list[Table]:
         for pair, mined in (record.mined or {}).items()
     ]
     if mining:
-        title = "Pairs mined, with the model of the round before"
-        if outside := records[1].settings["encoder"]:
-            title += f" (round 1: with {outside})"
-        tables.append(Table.from_dicts(title, mining))
+        tables.append(Table.from_dicts(_mining_title(records), mining))
     for split, name in _SPLITS.items():
         for metric, title in _METRICS.items():
             rows = [_score_row(number, values) for number, values in _series(records, split, metric).items()]
             if rows:
                 tables.append(Table.from_dicts(f"{title}, on the {name} sets", rows))
     return tables
+
+
+def _mining_title(records: Sequence[Record]) -> str:
+    usual = "the model of the round before"
+    others = collections.defaultdict(list)  # the rounds that mined with something else, by what that was
+    for number, record in enumerate(records):
+        if record.mined and (miner := RoundSettings(**record.settings).miner(usual)) != usual:
+            others[miner].append(str(number))
+    notes = [f"round {', '.join(numbers)}: with {miner}" for miner, numbers in others.items()]
+    if sum(map(len, others.values())) == len(records) - 1:
+        return f"Pairs mined ({'; '.join(notes)})"
+    return f"Pairs mined, with {usual}" + (f" ({'; '.join(notes)})" if notes else "")
 
 
 def _mining_row(number: int, pair: str, mined: Mined) -> dict[str, str]:

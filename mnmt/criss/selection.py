@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -44,6 +45,7 @@ class Training:
     seed: list[Bitext]
     fits: Callable[[str], bool]  # whether a sentence is short enough
     has_valid: bool
+    warm_start: bool = False  # whether it goes on from the model of the round before
 
 
 @dataclasses.dataclass
@@ -74,7 +76,7 @@ def keys_of(bitexts: list[Bitext], pair: str) -> set[Key]:
 def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]) -> Mined:
     """Writes train.PAIR.tsv. Where there is no validation set, an even sample goes to valid.PAIR.tsv instead."""
     selection = _keep_best(folder, pair, cut, training, gold)
-    _write_sets(folder, pair, selection.kept, training.has_valid)
+    _write_sets(folder, pair, selection.kept, training)
 
     percentages = {}
     if gold:
@@ -126,11 +128,15 @@ def _keep_best(folder: Path, pair: str, cut: Cut, training: Training, gold: set[
     return selection
 
 
-def _write_sets(folder: Path, pair: str, kept: list[str], has_valid: bool) -> None:
-    count = 0 if has_valid else held_out(len(kept))
-    aside = set(np.linspace(0, len(kept), count, endpoint=False, dtype=int).tolist())
+def _write_sets(folder: Path, pair: str, kept: list[str], training: Training) -> None:
+    count = 0 if training.has_valid else held_out(len(kept))
+    if training.warm_start:
+        # By hash, so that each round holds out much the same pairs, which the model has therefore not learnt.
+        aside = set(heapq.nsmallest(count, range(len(kept)), key=lambda i: fingerprint(kept[i])))
+    else:
+        aside = set(np.linspace(0, len(kept), count, endpoint=False, dtype=int).tolist())
     write_lines(folder / f"train.{pair}.tsv", (text for i, text in enumerate(kept) if i not in aside), "utf-8")
-    if not has_valid:
+    if not training.has_valid:
         write_lines(folder / f"valid.{pair}.tsv", (kept[i] for i in sorted(aside)), "utf-8")
 
 

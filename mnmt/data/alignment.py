@@ -35,13 +35,13 @@ def derive_dictionary(pairs: Iterable[tuple[str, str]]) -> Dictionary:
     second = _numbered([y for _, y in kept])
 
     # A link joins a token to one of the other sentence. An entry is a distinct pair of words that some link joins.
-    first_token, second_token = _links(first.lengths, second.lengths)  # [links]
+    first_token, second_token = token_links(first.lengths, second.lengths)  # [links]
     codes = first.tokens[first_token] * len(second.words) + second.tokens[second_token]
     distinct, entry = np.unique(codes, return_inverse=True)  # [entries], [links]
     first_word, second_word = np.divmod(distinct, len(second.words))  # [entries]
 
-    forward = _model_1(entry, given=first_word, explained=second_token)
-    backward = _model_1(entry, given=second_word, explained=first_token)
+    forward = model_1(entry, given=first_word, explained=second_token)
+    backward = model_1(entry, given=second_word, explained=first_token)
     is_likely = np.minimum(forward.probabilities, backward.probabilities) >= _LEAST_PROBABILITY
     is_frequent = np.minimum(forward.counts, backward.counts) >= _LEAST_COUNT
     entries: Dictionary = {}
@@ -64,7 +64,7 @@ def _numbered(sentences: Sequence[list[str]]) -> _Side:
     )
 
 
-def _links(first_lengths: Integers, second_lengths: Integers) -> tuple[Integers, Integers]:
+def token_links(first_lengths: Integers, second_lengths: Integers) -> tuple[Integers, Integers]:
     """For every two tokens of a pair, one from each sentence, their places in their sides' `tokens`."""
     sizes = first_lengths * second_lengths  # [pairs]
     pair = np.repeat(np.arange(len(sizes)), sizes)  # [links]
@@ -75,20 +75,30 @@ def _links(first_lengths: Integers, second_lengths: Integers) -> tuple[Integers,
     return first_starts[pair] + row, second_starts[pair] + column
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """Both are [entries]."""
 
     probabilities: NDArray[np.float64]  # of the entry's other word, given one
     counts: NDArray[np.float64]  # how often the two are expected to be aligned
 
 
-def _model_1(entry: Integers, *, given: Integers, explained: Integers) -> _Table:
-    """By EM. `given` is each entry's word on one side, `explained` each link's token on the other."""
+def model_1(
+    entry: Integers,
+    *,
+    given: Integers,
+    explained: Integers,
+    prior: NDArray[np.floating] | float = 1.0,
+    iterations: int = _ITERATIONS,
+) -> Table:
+    """By EM. `given` is each entry's word on one side, `explained` each link's token on the other.
+
+    `prior` weighs each link, whatever its words.
+    """
     probabilities = np.ones(len(given))
     counts = np.zeros(len(given))
-    for _ in range(_ITERATIONS):
-        weights = probabilities[entry]  # [links]
+    for _ in range(iterations):
+        weights = probabilities[entry] * prior  # [links]
         posterior = weights / np.bincount(explained, weights)[explained]
         counts = np.bincount(entry, posterior).astype(np.float64)
         probabilities = counts / np.bincount(given, counts)[given]
-    return _Table(probabilities, counts)
+    return Table(probabilities, counts)

@@ -39,7 +39,12 @@ _JUDGED_FOR_ORDER = 50  # pairs
 
 
 def prepare_data(
-    settings: DataSettings, folder: Path, vocabulary: Vocabulary | None = None, *, tags_source: bool = True
+    settings: DataSettings,
+    folder: Path,
+    vocabulary: Vocabulary | None = None,
+    *,
+    tags_source: bool = True,
+    warn_of_overlap: bool = True,
 ) -> None:
     """Prepares `folder`, or checks that it was prepared from these settings and files.
 
@@ -64,6 +69,8 @@ def prepare_data(
     for bitext in [*train, *valid]:
         _warn_of_swapped_sides(bitext)
     unseen = cleaning.fingerprints(valid) | _test_fingerprints(settings)
+    if not (warn_of_overlap or settings.clean.overlap):
+        unseen = set()
 
     with progress_bar() as bar, storage.replacing(folder) as partial, contextlib.ExitStack() as stack:
         partial.mkdir()
