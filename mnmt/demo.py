@@ -17,7 +17,7 @@ from mnmt.training.recipe import parse_recipe
 
 RECIPE = """\
 # Written by `mnmt demo`, for its toy corpus. Only the directions from and into English are trained.
-version = 1
+version = {version}
 
 [data]
 folder = {folder}
@@ -44,14 +44,16 @@ save_every = 300
 log_every = 300
 
 [stages.pretrained]
-updates = 600
+updates = {pretrained_updates}
 
 [stages.final]
 start_from = "pretrained"
 objective = "crossconst"
 alpha = 0.5
-updates = 900
+updates = {final_updates}
 """
+_CURRENT = {"version": 2, "pretrained_updates": 400, "final_updates": 500}
+_FIRST = {"version": 1, "pretrained_updates": 600, "final_updates": 900}  # a run that began with these resumes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +74,16 @@ class Demo:
     after: Outcome
 
 
+def _began_as_first(out: Path) -> bool:
+    """A stored recipe has no version, but only version 1 sets no limit on the vocabulary's memory."""
+    return (out / run_folder.FILE_NAME).exists() and run_folder.read_recipe(out).data.vocab_memory is None
+
+
 def run_demo(out: Path, device: str) -> Demo:
     """Writes the corpus into `out`, trains there, and scores both stages. Called again, it resumes."""
     corpus = out / "corpus"
-    text = RECIPE.format(folder=json.dumps(str(corpus.absolute()), ensure_ascii=False))
+    quoted = json.dumps(str(corpus.absolute()), ensure_ascii=False)
+    text = RECIPE.format(folder=quoted, **(_FIRST if _began_as_first(out) else _CURRENT))
     recipe = parse_recipe(text, [], "the demo's recipe")
     run_folder.claim(recipe, out)
     if run_folder.read_recipe(out).data.train != recipe.data.train:

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import importlib.util
 import os
 from unittest import mock
@@ -11,8 +12,10 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are defined
 
+import sampling
 from mnmt_kernels import backends, cpu
 from mnmt_kernels.loss import backends as loss_backends
+from mnmt_kernels.matmul import products
 
 _KERNEL_TESTS = {"kernels", "losses", "mining"}  # however few threads the process has, these must share work
 
@@ -55,6 +58,24 @@ def pytest_collection_modifyitems(config, items):
     absent |= set() if torch.cuda.is_available() else {"gpu"}
     chosen = (item.callspec.params if hasattr(item, "callspec") else {} for item in items)
     items[:] = [item for item, p in zip(items, chosen, strict=True) if not {p.get("backend"), p.get("miner")} & absent]
+    if not torch.cuda.is_available():
+        for item in sampling.left_out(items):
+            item.add_marker("exhaustive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector away from the millions of objects that the imports make."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at the exit
 
 
 def pytest_report_header():
@@ -63,70 +84,20 @@ def pytest_report_header():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _interpreter_rounds_like_a_gpu():
-    """Triton's interpreter truncates to bfloat16, where the compiled kernels round to nearest.
-
-    It multiplies bfloat16 matrices as if their bits were integers. That of 3.6 also takes a loop's bound in a way that
-    numpy 2.4 refuses.
-    """
+def _mended_interpreter():
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         yield
         return
-    import triton.language as tl
-    from triton.runtime import interpreter
+    import interpreter
 
-    convert, patch_tensor = interpreter._convert_float, interpreter._patch_lang_tensor
-
-    def convert_through_torch(data, source, destination, rounding):
-        if (source, destination) == (tl.float32, tl.bfloat16):
-            return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
-        if (source, destination) == (tl.bfloat16, tl.float32):
-            return torch.tensor(data).view(torch.bfloat16).float().numpy()
-        return convert(data, source, destination, rounding)
-
-    def patch_with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    def widened_dot(builder, a, b, *others):
-        if a.dtype.scalar == tl.bfloat16:
-            a, b = (builder.create_fp_to_fp(x, tl.float32, None) for x in (a, b))
-        return dot(builder, a, b, *others)
-
-    dot = interpreter.InterpreterBuilder.create_dot
-    with (
-        mock.patch.multiple(interpreter, _convert_float=convert_through_torch, _patch_lang_tensor=patch_with_index),
-        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", widened_dot),
-    ):
+    with interpreter.mended():
         yield
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _interpreter_patches_once_a_launch():
-    """It patches `triton.language` again at every call of a device function, which is most of these tests' time."""
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        yield
-        return
-    from triton.runtime import interpreter
-
-    patch_language = interpreter._patch_lang
-    launch = interpreter.GridExecutor.__call__
-    patched_for = set()
-
-    def patch_once(function):
-        if function.__module__ in patched_for:
-            return None  # only a launch's first call uses the result
-        patched_for.add(function.__module__)
-        return patch_language(function)
-
-    def launch_afresh(*arguments, **keywords):
-        patched_for.clear()
-        return launch(*arguments, **keywords)
-
-    with (
-        mock.patch.object(interpreter, "_patch_lang", patch_once),
-        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
-    ):
+def _no_waiting_for_the_disk():
+    """A tiny run syncs 150 times, which only a power cut could show. Subprocesses still sync."""
+    with mock.patch.object(os, "fsync", os.fstat):
         yield
 
 
@@ -135,6 +106,12 @@ def _no_tuning(request, monkeypatch):
     """On a card, every vocabulary of every test would be timed."""
     if torch.cuda.is_available() and importlib.util.find_spec("triton") and "tuning" not in request.node.name:
         monkeypatch.setattr("mnmt_kernels.loss.gpu_tuning._can_time", lambda _: False)
+
+
+@pytest.fixture
+def half_products(monkeypatch):
+    """Half-precision chunks, as on a GPU or a CPU with bfloat16 instructions, whatever this machine has."""
+    monkeypatch.setattr(products, "product_dtype", lambda device, wanted: wanted)
 
 
 @pytest.fixture
@@ -154,7 +131,9 @@ def as_on_a_card(monkeypatch):
 def set_threads(request):
     """Restored after every test: CTranslate2 sets OpenMP's thread count too, and training's last bits depend on it."""
     before = torch.get_num_threads()
-    if _KERNEL_TESTS & {request.path.parent.name, request.path.parent.parent.name}:
+    is_of_kernels = _KERNEL_TESTS & {request.path.parent.name, request.path.parent.parent.name}
+    backend = request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
+    if is_of_kernels and backend not in ("torch", "triton"):  # those have no threads of mnmt's
         torch.set_num_threads(max(before, 2))
     yield torch.set_num_threads
     torch.set_num_threads(before)

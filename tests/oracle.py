@@ -11,6 +11,8 @@ LOSS_TOLERANCE = 3e-6
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 CPU_PATHS = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
+#: For a test of how an operator is traced, which the instruction set does not change.
+each_backend_once = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"], indirect=True)
 
 CROSSCONST = {"ce_weights": (1.0, 0.0), "kl_weights": (0.25, 0.0)}
 ALL_TERMS = {"ce_weights": (0.9, 0.6), "kl_weights": (0.7, 1.3)}

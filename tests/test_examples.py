@@ -3,29 +3,41 @@
 import importlib
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from forked import run_python
+
 ROOT = Path(__file__).parents[1]
 
 
-def run(script, *arguments):
-    result = subprocess.run([sys.executable, ROOT / script, *arguments], capture_output=True, text=True)
+def run(*arguments, env=None):
+    result = run_python(*arguments, cwd=ROOT, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports one, for a test that runs it in this process."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
 
 
 def losses(output):
     return [float(value) for value in re.findall(r"loss (\d+\.\d+)", output)]
 
 
-@pytest.mark.parametrize("host", ["lightning", "accelerate"])
-def test_the_toy_task_is_learnt(host):
-    curve = losses(run(f"examples/with_{host}.py"))
+def test_the_toy_task_is_learnt_with_lightning(example, capsys):
+    example("with_lightning").main()
+    before, after = losses(capsys.readouterr().out)
+    assert after < 0.7 * before
+
+
+def test_the_toy_task_is_learnt_with_accelerate():
+    curve = losses(run("examples/with_accelerate.py"))
     assert curve[-1] < 0.7 * curve[0]
 
 
@@ -36,8 +48,11 @@ def test_mnmt_and_faiss_mine_the_same_pairs(tmp_path):
     assert "\n0 pairs differ" in run("examples/mine_beside_faiss.py", *files)
 
 
-def test_check_and_time():
-    assert "times as fast" in run("examples/check_and_time.py")
+def test_check_and_time(example, monkeypatch, capsys):
+    script = example("check_and_time")
+    monkeypatch.setattr(script, "ROWS", 128)  # those that it checks; the others are only timed
+    script.main()
+    assert "times as fast" in capsys.readouterr().out
 
 
 BENCHMARKS = {
@@ -49,11 +64,11 @@ BENCHMARKS = {
     "mining": "not 400000 and not earlier",
 }
 TINY = ["--tiny", "--rounds", "1"]
+NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}  # compiling the peer would take most of the time
 
 
 @pytest.fixture
 def _as_outside_the_tests(monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer would take most of the time
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark turns itself off if it inherits this
 
 
@@ -64,7 +79,7 @@ def assert_has_a_table_and_a_plot(page):
 
 @pytest.mark.usefixtures("_as_outside_the_tests")
 def test_the_benchmarks_command(tmp_path):
-    run("bench/run.py", "distillation", "--out", tmp_path, *TINY, "-k", "JSD and float32")
+    run("bench/run.py", "distillation", "--out", tmp_path, *TINY, "-k", "JSD and float32", env=NO_COMPILING)
     assert_has_a_table_and_a_plot(tmp_path / "distillation.md")
 
 
@@ -73,8 +88,7 @@ def test_the_other_benchmarks_write_a_table_and_a_plot(tmp_path, monkeypatch):
     """In one process, since importing the peers takes longer than these cases do."""
     results = tmp_path / "results.json"
     cases = " or ".join(f"(bench_{suite} and ({case}))" for suite, case in BENCHMARKS.items())
-    command = [sys.executable, "-m", "pytest", ROOT / "bench", *TINY, "-k", cases, f"--benchmark-json={results}"]
-    subprocess.run(command, check=True)
+    run("-m", "pytest", "bench", *TINY, "-k", cases, f"--benchmark-json={results}", env=NO_COMPILING)
     measured = json.loads(results.read_text(encoding="utf-8"))
 
     monkeypatch.syspath_prepend(ROOT / "bench")

@@ -1,8 +1,5 @@
 """The three trainers, against the real host with small random models."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ from by_hand import METHODS, textbook
 from one_update import TRAINERS, check_evaluation, check_one_update, make_case, make_trainer
 from small_models import CAUSAL_LMS, ENCODER_DECODERS, collate, flat, make_examples, make_model, make_teacher
 
+from forked import run_python
 from mnmt.integrations.transformers import CrossConSTTrainer
 
 pytestmark = pytest.mark.filterwarnings("error:mnmt:RuntimeWarning")
@@ -38,11 +36,7 @@ def test_one_batch_with_activation_checkpointing(tmp_path, family):
 
 
 def test_two_processes_give_one_large_batch(tmp_path):
-    script = Path(__file__).with_name("two_ranks.py")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script, tmp_path]
-    paths = os.pathsep.join([str(script.parents[1]), os.environ.get("PYTHONPATH", "")])
-    result = subprocess.run(launch, capture_output=True, text=True, timeout=600, env=os.environ | {"PYTHONPATH": paths})
+    result = run_python(Path(__file__).with_name("two_ranks.py"), tmp_path, ranks=2)
     assert result.stdout.count("checked on 2 processes") == 2, result.stderr
 
 

@@ -1,4 +1,4 @@
-"""Run by torchrun on two processes, from test_trainers.py. Each update must be that of one large batch."""
+"""Run on two ranks by test_trainers.py. Each update must be that of one large batch."""
 
 import copy
 import sys

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import datetime
 import functools
+import importlib.util
 import math
 import sys
 from pathlib import Path
@@ -309,9 +310,10 @@ def replicas_of_shards():
     assert_trains_as_one_process(shard, step, replicas=4, replica=dist.get_rank())
 
 
-def main(rank, ranks, folder):
-    store = f"file://{folder}/store.{ranks}"
-    dist.init_process_group("gloo", store, rank=rank, world_size=ranks, timeout=datetime.timedelta(minutes=3))
+def main(folder):
+    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
     torch.manual_seed(0)
     if ranks == 4:
         fsdp_over_tensor_parallelism()
@@ -328,15 +330,17 @@ def main(rank, ranks, folder):
         tensor_parallel()
         logits_split_by_rows()
         fsdp()
-    if ranks == 2 and not torch.cuda.is_available():  # Triton, in its interpreter
-        class_weights_whole_or_sliced(SPLITS[2][0], "triton")
-        a_slice_that_is_all_masked_and_rows_far_apart(SPLITS[2][0], "triton")
-        sliced_layers(SPLITS[2][1], "triton")
+    if ranks == 2 and not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        import interpreter
+
+        with interpreter.mended():
+            class_weights_whole_or_sliced(SPLITS[2][0], "triton")
+            a_slice_that_is_all_masked_and_rows_far_apart(SPLITS[2][0], "triton")
+            sliced_layers(SPLITS[2][1], "triton")
     dist.destroy_process_group()
-    Path(folder, f"passed.{ranks}.{rank}").touch()
+    Path(folder, f"passed.{rank}").touch()
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for ranks in (2, 3, 4):
-        torch.multiprocessing.start_processes(main, (ranks, sys.argv[1]), nprocs=ranks, start_method="fork")
+    main(sys.argv[1])

@@ -29,6 +29,7 @@ def expected(student, teacher, target, upstream=None, **options):
     return run(loss, [student.double()], target, upstream)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.parametrize("temperature", [1.0, 2.5])
 @pytest.mark.parametrize("beta", BETAS)

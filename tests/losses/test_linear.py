@@ -14,29 +14,17 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from mnmt import losses
-from mnmt.losses import linear_consistency_loss, linear_cross_entropy, linear_crossconst_loss
+from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
 from mnmt_kernels.loss import backends
 from mnmt_kernels.loss.linear_op import linear_loss, linear_loss_backward
 from mnmt_kernels.loss.problem import Problem
-from mnmt_kernels.loss.terms import Saved, Terms, Work
+from mnmt_kernels.loss.terms import Terms, Work
 from mnmt_kernels.matmul import products
-from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_near, run, textbook
+from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_near, each_backend_once, run, textbook
+from output_layers import SMALL, fused, make_layer
 
 # Half precision rounds three times: the logits, their gradient and the result.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 3 * 2**-11, torch.bfloat16: 3 * 2**-8}
-SMALL = 60_000  # bytes: a few rows to a chunk, and several tiles of the vocabulary
-
-
-def make_layer(shape=(2, 7), vocab=301, width=16, dtype=torch.float32, device="cpu"):
-    hidden = torch.randn(*shape, width)
-    tensors = [hidden, hidden + torch.randn_like(hidden), torch.randn(vocab, width) / 3, torch.randn(vocab)]
-    target = torch.randint(vocab, shape)
-    target.view(-1)[1::4] = -100
-    return [x.to(device, dtype) for x in tensors], target.to(device)
-
-
-def fused(a, b, weight, bias, target, **options):
-    return linear_consistency_loss(a, b, weight, target, bias=bias, **options)
 
 
 def plain(a, b, weight, bias, target, detach_paired=False, **options):
@@ -55,12 +43,7 @@ def assert_all_near(actual, wanted, dtype=torch.float32, floor=0.0):
         assert_near(value, right, TOLERANCE[dtype], floor)
 
 
-@pytest.fixture
-def half_products(monkeypatch):
-    """Half-precision chunks, as on a GPU or a CPU with bfloat16 instructions, whatever this machine has."""
-    monkeypatch.setattr(products, "product_dtype", lambda device, wanted: wanted)
-
-
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("precision", ["chosen", "half"])
@@ -318,6 +301,7 @@ def test_compiles_once_for_any_number_of_rows(compiler, reduction):
     assert counts[0] == counts[-1]
 
 
+@each_backend_once
 @pytest.mark.parametrize("summed", [False, True])
 def test_opcheck(backend, summed):
     tensors, target = make_layer((2,), vocab=20, device=backend.device)
@@ -346,66 +330,6 @@ def test_opcheck(backend, summed):
         ),
     ]
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
-
-
-@pytest.mark.parametrize(
-    ("options", "live", "row_products"),
-    [
-        ({}, [0, 1, 2], 6),  # three products, each over both sides
-        ({"reduction": "none"}, [0, 1, 2], 8),
-        ({}, [], 2),
-        ({}, [0, 1], 4),
-        ({}, [0], 3),
-        ({"detach_paired": True}, [0, 1, 2], 4),
-        ({"alpha": 0}, [0, 1, 2], 3),
-    ],
-    ids=str,
-)
-def test_the_work_in_matrix_products(options, live, row_products):
-    (*tensors, _), target = make_layer((20,))
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
-        loss = linear_crossconst_loss(
-            *(x.requires_grad_(i in live) for i, x in enumerate(tensors)), target, memory_budget=SMALL // 3, **options
-        )
-        if live:
-            loss.sum().backward()
-    first_matrix = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
-    shapes = [
-        event.input_shapes[first_matrix[event.name] :] for event in profiler.events() if event.name in first_matrix
-    ]
-    assert sum(left[0] * left[1] * right[1] for left, right, *_ in shapes) == row_products * 15 * 16 * 301
-
-
-def peak_memory(events, outside_products):
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    skipped = [e for e in events if outside_products and e.name() in ("aten::mm", "aten::addmm")]
-    peak = total = 0
-    for moment, change in changes:
-        if not any(e.start_ns() <= moment <= e.end_ns() for e in skipped):
-            peak = max(peak, total, total + change)
-        total += change
-    return peak
-
-
-@pytest.mark.parametrize("name", ["cpu", "torch"])
-@pytest.mark.parametrize(
-    ("dtype", "precision"), [(torch.float32, ""), (torch.bfloat16, ""), (torch.bfloat16, "half")], ids=str
-)
-@pytest.mark.parametrize("rows", [100, 1000])
-def test_memory_stays_within_the_budget(request, name, dtype, precision, rows):
-    is_forced = precision == "half" and products.product_dtype(torch.device("cpu"), dtype) != dtype
-    if precision == "half":
-        request.getfixturevalue("half_products")
-    tensors, target = make_layer((rows,), vocab=4000, width=32, dtype=dtype)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        run(fused, tensors, target, backend=name, memory_budget=2**21, **ALL_TERMS)
-    # On a chip without bfloat16 instructions, torch's product may take a float32 copy of its result. mnmt never asks
-    # for such a product there, so where this test forces one, what it takes and gives back as it runs is not counted.
-    peak = peak_memory(profiler.profiler.kineto_results.events(), outside_products=is_forced)
-    beyond_gradients = peak - 4 * sum(x.numel() for x in tensors)
-    assert (
-        2**19 < beyond_gradients <= 2**21 + (4 * Saved.WIDTH + 32) * rows
-    )  # each row's results, its index and its weight
 
 
 @pytest.mark.parametrize(

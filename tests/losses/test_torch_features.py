@@ -11,12 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from mnmt.losses import CrossConSTLoss, consistency_loss, crossconst_loss
 from mnmt_kernels.loss.op import row_gradients, row_losses
 from mnmt_kernels.loss.terms import Terms, Work
-from oracle import ALL_TERMS, CROSSCONST, assert_matches, assert_near, expected, make_batch, run
+from oracle import ALL_TERMS, CROSSCONST, assert_matches, assert_near, each_backend_once, expected, make_batch, run
 
 
+@each_backend_once
 @pytest.mark.parametrize("work", [0, Work.PAIRED | Work.KL_AB, Work.PAIRED | Work.MIXED], ids=["CE", "KL", "JS"])
 def test_opcheck(backend, work):
-    a, b, target = make_batch((2, 3, 21), device=backend.device)
+    a, b, target = make_batch((2, 1 if backend.interpreted else 3, 21), device=backend.device)
     terms = list(Terms.needing(work))
     trains_b = bool(work & Work.KL_AB)
     b = b if work else None
@@ -29,6 +30,7 @@ def test_opcheck(backend, work):
     assert set(torch.library.opcheck(row_losses.registered, forward).values()) == {"SUCCESS"}
 
 
+@each_backend_once
 @pytest.mark.parametrize(
     "options",
     [{"label_smoothing": 0.1, "smoothing": "fairseq", "inplace": True}, {"reduction": "none"}],

@@ -118,6 +118,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -218,6 +219,7 @@ def test_micro_batches_with_a_normalizer(backend, normalizer):
     assert_matches([sum(loss), torch.cat(grad_a), torch.cat(grad_b)], expected(a, b, target, **CROSSCONST))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize(("side", "column"), [(0, 0), (0, 4100), (1, 2000), (1, 4102)])

@@ -65,6 +65,7 @@ def test_named_losses(backend, function, options, weights):
     assert_matches(run(function, [a, b], target, backend=backend.name, **options), expected(a, b, target, **weights))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.1, 1.0])
 @pytest.mark.parametrize("ignore_index", [-100, 0])

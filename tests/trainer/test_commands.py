@@ -1,14 +1,15 @@
 """The commands, as a user runs them."""
 
-import os
 import subprocess
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
-from mnmt import Translator
+from forked import run_python
+from mnmt import Translator, demo
 from mnmt.cli.main import app
-from tiny import MNMT, run
+from tiny import MNMT
 
 
 def invoke(*arguments):
@@ -32,8 +33,8 @@ def test_translate_answers_each_line_as_it_arrives(trained):
 
 
 def test_an_unknown_language_lists_the_known_ones(trained):
-    result = run(*MNMT, "translate", trained / "first", "--to", "[bold]", input=b"")
-    assert (result.returncode, result.stderr) == (1, b"error: unknown language '[bold]'; this model has de, en, fr\n")
+    result = run_python("-m", "mnmt", "translate", trained / "first", "--to", "[bold]")
+    assert (result.returncode, result.stderr) == (1, "error: unknown language '[bold]'; this model has de, en, fr\n")
 
 
 def test_average_export_and_translate_a_file(trained, corpus, tmp_path):
@@ -45,7 +46,7 @@ def test_average_export_and_translate_a_file(trained, corpus, tmp_path):
 
 
 def test_demo(tmp_path):
-    result = run(*MNMT, "demo", "--out", tmp_path / "demo", text=True)
+    result = run_python("-m", "mnmt", "demo", "--out", tmp_path / "demo")
     assert result.returncode == 0, result.stderr
     bleu = {
         " ".join(line.split()[:2]): float(line.split()[3]) for line in result.stdout.splitlines() if "shot, " in line
@@ -55,9 +56,28 @@ def test_demo(tmp_path):
     assert translator.translate(["The dog sees the king."], to="de") == ["Der Hund sieht den König."]
 
 
+def test_a_demo_that_began_with_version_1_goes_on_with_it(tmp_path, monkeypatch):
+    def stop(recipe, out, device):
+        given.append(recipe)
+        raise InterruptedError
+
+    given = []
+    monkeypatch.setattr(demo.run, "train", stop)
+    monkeypatch.setattr(demo, "write_toy_corpus", lambda *_: None)
+    first = {"version": 1, "pretrained_updates": 600, "final_updates": 900}
+    with mock.patch.object(demo, "_CURRENT", first), pytest.raises(InterruptedError):
+        demo.run_demo(tmp_path / "old", "cpu")
+    for name in ("old", "new", "new"):
+        with pytest.raises(InterruptedError):
+            demo.run_demo(tmp_path / name, "cpu")
+    old, resumed_old, new, resumed_new = given
+    assert (resumed_old, resumed_new) == (old, new)
+    assert (old.data.normalization, new.data.normalization) == ("identity", "lossless")
+
+
 def test_a_tilde_after_an_equals_sign_is_the_home_folder(trained, tmp_path):
-    done = run(
-        *MNMT, "average", trained / "first", "--out=~/mean", cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)}
+    done = run_python(
+        "-m", "mnmt", "average", trained / "first", "--out=~/mean", cwd=tmp_path, env={"HOME": str(tmp_path)}
     )
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "mean/model.json").exists()

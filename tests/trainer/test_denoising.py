@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mnmt
+from forked import run_python
 from mnmt import MnmtError
 from mnmt.data.batching import Position, training_batches
 from mnmt.data.noise import NoiseSettings, add_noise
@@ -17,7 +18,7 @@ from mnmt.data.prepared import PreparedData, TextStream
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS, UNK
 from mnmt.model.folder import read_card
-from tiny import MNMT, TWO_RANKS, log, make_recipe, run, state, train_arguments
+from tiny import log, make_recipe, state, train_arguments
 
 MONOLINGUAL = "data.monolingual=[{languages = ['en', 'de'], files = 'train.{lang}'}]"
 
@@ -146,7 +147,7 @@ def test_a_mixed_stage_resumes_exactly_and_two_ranks_see_the_same_noise(corpus, 
         mnmt.train(recipe, tmp_path / "resumed", device="cpu", allow_changes=True)
     assert torch.equal(state(tmp_path / "one/second"), state(tmp_path / "resumed/second"))
 
-    done = run(*TWO_RANKS, *MNMT[1:], *train_arguments(corpus, tmp_path / "two", *settings))
+    done = run_python("-m", "mnmt", *train_arguments(corpus, tmp_path / "two", *settings), ranks=2)
     assert done.returncode == 0, done.stderr
     one, two = ([line["ce"] for line in log(tmp_path / name / "second")] for name in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-4)

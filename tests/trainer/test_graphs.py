@@ -9,11 +9,12 @@ import torch
 
 import emulated_graphs
 import mnmt
+from forked import run_python
 from mnmt import graphs
 from mnmt.training import checkpoint, optimizer, startup, update, validation
 from mnmt_kernels.loss import backends
 from oracle import assert_near
-from tiny import TWO_RANKS, log, make_recipe, run, state, train_arguments
+from tiny import log, make_recipe, state, train_arguments
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:torch.optim")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -100,9 +101,9 @@ def test_overflows_inside_replays_are_skipped_and_made_up_for(corpus, tmp_path, 
 def test_two_ranks_replay_and_one_may_give_up(corpus, tmp_path):
     common = [*SHORT, "training.epsilon=1e-3"]
     mnmt.train(make_recipe(corpus, *common, "training.accumulate=4"), tmp_path / "one", device="cpu")
-    result = run(*TWO_RANKS, FAULTY, "graphs", *train_arguments(corpus, tmp_path / "two", *common))
-    assert result.returncode == 0, result.stderr.decode()
-    assert result.stderr.count(b"planted") == 1
+    result = run_python(FAULTY, "graphs", *train_arguments(corpus, tmp_path / "two", *common), ranks=2)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("planted") == 1
     assert_near(state(tmp_path / "two" / "second"), state(tmp_path / "one" / "second"), 1e-6)
 
 

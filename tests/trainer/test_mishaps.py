@@ -15,6 +15,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mnmt
+from forked import run_python
 from mnmt import MnmtError, storage
 from mnmt.cli import main as cli
 from mnmt.data.prepared import PreparedData
@@ -23,7 +24,7 @@ from mnmt.model.transformer import ModelSettings, Transformer
 from mnmt.training import checkpoint, loop, memory, run_folder, snapshots, stage_folder, update
 from mnmt.training.stopping import StopSignals
 from mnmt.world import World
-from tiny import TWO_RANKS, assert_same_run, log, make_recipe, run, state, train, train_arguments
+from tiny import assert_same_run, log, make_recipe, state, train, train_arguments
 
 FAULTY = Path(__file__).with_name("faulty.py")
 ALONE = World(torch.device("cpu"))
@@ -248,10 +249,10 @@ def test_a_signal_saves_and_the_run_ends_with_the_same_bits(corpus, tmp_path, un
 
 
 def test_sigterm_to_one_rank_saves_and_stops_all(corpus, tmp_path):
-    result = run(*TWO_RANKS, FAULTY, "sigterm", *train_arguments(corpus, tmp_path / "run"), text=True)
+    result = run_python(FAULTY, "sigterm", *train_arguments(corpus, tmp_path / "run"), ranks=2)
     assert "The same command resumes from update 3." in result.stderr
-    assert "exitcode: 143" in result.stderr
-    assert "[rank" not in result.stderr  # as each line of a rank's traceback begins
+    assert result.returncode == 143
+    assert "Traceback" not in result.stderr
     assert saved_update(tmp_path / "run" / "first") == 3
 
 

@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 import mnmt
+from forked import run_python
 from mnmt import MnmtError, storage
 from mnmt.cli.main import app
 from mnmt.training import checkpoint, loop, run_folder, snapshots
@@ -56,7 +57,7 @@ def test_a_full_disk_at_any_write_then_the_same_run(corpus, tmp_path, unbroken, 
 
 def test_killed_while_saving_then_the_same_command(corpus, tmp_path, unbroken):
     arguments = train_arguments(corpus, tmp_path / "run")
-    assert run(sys.executable, FAULTY, "kill", *arguments).returncode == -signal.SIGKILL
+    assert run_python(FAULTY, "kill", *arguments).returncode == -signal.SIGKILL
     assert checkpoint.read_header(tmp_path / "run" / "second").progress.update == 2
     assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     assert_same_run(tmp_path / "run", unbroken)
@@ -76,9 +77,9 @@ def test_two_ranks_give_one_ranks_update(corpus, tmp_path):
 
 
 def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
-    result = run(*TWO_RANKS, FAULTY, "memory", *train_arguments(corpus, tmp_path / "run"))
+    result = run_python(FAULTY, "memory", *train_arguments(corpus, tmp_path / "run"), ranks=2)
     assert result.returncode != 0
-    assert b"error: rank 1: out of memory with batch_tokens = 400" in result.stderr
+    assert "error: rank 1: out of memory with batch_tokens = 400" in result.stderr
     assert checkpoint.read_header(tmp_path / "run" / "first").progress.update == 2
 
 

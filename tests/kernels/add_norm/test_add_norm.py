@@ -48,6 +48,7 @@ def check(backend, inputs, dtype, post):
         assert_near(ours, right, TOLERANCE[ours.dtype])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("post", [False, True])
 @pytest.mark.parametrize(("rows", "width"), [(1, 6), (131, 64), (9, 1030)])

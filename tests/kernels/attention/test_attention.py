@@ -100,7 +100,7 @@ def test_scores_in_the_thousands(backend):
     assert_near(actual, plain(*qkv.double().split([16, 32], 1), 1, layout.spans, layout.spans, False), 2e-5)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 @pytest.mark.parametrize("cross", [False, True])
 def test_opcheck(backend, cross):
     skip_without_tensor_cores(backend)
