@@ -18,6 +18,7 @@ from mnmt import MnmtError, devices, torch_builds
 from mnmt.cli.main import app
 from mnmt.doctor import findings as doctor
 from mnmt_kernels import cpu
+from mnmt_kernels.decode import cpu as decode_cpu
 from mnmt_kernels.loss import backends
 from mnmt_kernels.loss import cpu as loss_cpu
 from mnmt_kernels.mining import backends as miners
@@ -27,7 +28,8 @@ def test_every_path_of_this_cpu_is_checked(monkeypatch):
     monkeypatch.setenv("MNMT_CPU_ISA", "portable")
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 0, result.stdout
-    assert result.stdout.count("matches float64: losses, mining, attention, beam, add_norm, products") == len(cpu.ISAS)
+    kernels = "losses, mining, attention, beam, add_norm, products, decoder"
+    assert result.stdout.count(f"matches float64: {kernels}") == len(cpu.ISAS)
     assert "portable (in use)" in result.stdout
     assert os.environ["MNMT_CPU_ISA"] == "portable"
 
@@ -40,6 +42,19 @@ def test_a_wrong_kernel_fails_it(monkeypatch):
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert "crossconst_loss in torch.float32 is off by 1.0e-03" in result.stdout
+
+
+@pytest.mark.parametrize(("wrong_in_int8", "named"), [(False, "the decoder"), (True, "a product in int8")])
+def test_a_wrong_decoder_fails_it(monkeypatch, wrong_in_int8, named):
+    pack = decode_cpu.Packer.linear
+
+    def pack_wrongly(packer, weight, bias):
+        return pack(packer, weight * 1.001 if packer._int8 == wrong_in_int8 else weight, bias)
+
+    monkeypatch.setattr(decode_cpu.Packer, "linear", pack_wrongly)
+    finding = doctor._check("CPU", [doctor.checks.check_decoder])
+    assert finding.state == "FAILED"
+    assert f"{named} is off by" in finding.detail
 
 
 def test_an_instruction_set_that_this_cpu_lacks_fails_it(monkeypatch):

@@ -3,6 +3,7 @@
 A check that needs the C++ module imports it itself, so that the doctor can report a module that does not load.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from mnmt_kernels.checks import CPU, TOLERANCE, as_leaf, compare
 
 _LOSS_SCALE = 1024  # lifts float16 gradients out of the subnormals
 _FLOAT32_TOLERANCE = 1e-6
+_DECODER_TOLERANCE = 1e-5  # of float32 through several layers
 
 
 def check_losses(device: torch.device, backend: str, dtypes: Sequence[torch.dtype]) -> str:
@@ -102,3 +104,41 @@ def check_beam() -> str:
     actual = [found.values, log_p.gather(1, found.columns), found.at_apart]
     compare("beam search's top k", actual, [best, best, log_p[:, 0]], _FLOAT32_TOLERANCE)
     return "beam"
+
+
+def check_decoder() -> str:
+    """The CPU's decoder: a greedy search and its scores by a small random network, and the product in int8."""
+    from mnmt.data.vocabulary import EOS
+    from mnmt.decoding.native import native_engine
+    from mnmt.model.packing import Packed
+    from mnmt.model.transformer import ModelSettings, Transformer
+    from mnmt_kernels.decode import cpu, int8
+    from mnmt_kernels.decode.problem import Batch, Rules
+
+    vocab = 301
+    settings = ModelSettings(width=80, heads=2, ffn=100, encoder_layers=1, decoder_layers=2)
+    network = Transformer(settings, vocab, 40).eval().requires_grad_(False)
+    network.decoder_norm.get_parameter("weight").normal_()  # or tied embeddings would only repeat the last token
+    source = [*torch.randint(EOS + 1, vocab, (20,)).tolist(), EOS]
+    batch = Batch(sources=[source], prefix=[EOS], banned=[])
+    engine = native_engine(network, int8=False)
+    (found,) = engine.search(batch, Rules(EOS, beam=1), limits=[20], keys=[0])
+    (best,) = found.hypotheses
+    target = [*best.tokens, EOS]
+    (scored,) = engine.score(batch, [target])
+
+    exact = copy.deepcopy(network).double()
+    states = exact(Packed.of([source], CPU), Packed.of([[EOS, *best.tokens]], CPU))
+    log_p = exact.logits(states).log_softmax(1)  # [target, vocab]
+    of_target = log_p[range(len(target)), target]
+    log_p[:, EOS] = -torch.inf  # the search may not end at once, and must end at the limit
+    actual = [torch.tensor(scored), torch.tensor(best.log_prob), of_target[:-1]]
+    wanted = [of_target, of_target.sum(), log_p[:-1].amax(1)]
+    compare("the decoder", actual, wanted, _DECODER_TOLERANCE)
+
+    x = int8.rounded_inputs(torch.randn(7, 100))  # on their levels, so that no rounding moves one to the next
+    weight = torch.randint(-60, 61, (50, 100)).float()
+    weight[:, :2] = torch.tensor([127, 0])  # which makes each row's unit 1
+    product = cpu.linear(x, weight, None, int8=True)
+    compare("a product in int8", [product], [x.double() @ weight.double().T], _DECODER_TOLERANCE)
+    return "decoder"

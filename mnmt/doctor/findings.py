@@ -82,6 +82,7 @@ def _cpu() -> Iterator[Finding]:
         checks.check_beam,
         functools.partial(checks.check_add_norm, CPU, "cpu", dtypes),
         checks.check_products,
+        checks.check_decoder,
     ]
     for isa in _native.Isa:
         subject = f"CPU, {isa.name}"
