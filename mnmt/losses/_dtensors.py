@@ -1,6 +1,6 @@
 """From DTensors to the plain tensors that the kernels take, with gradients that find their way back.
 
-A mesh dimension is one of three kinds. Along the vocabulary's, each rank keeps its slice of the classes. Along any
+A mesh dimension is one of two kinds. Along the vocabulary's, each rank keeps its slice of the classes. Along any
 other, a tensor is gathered, and its gradient is averaged if `sharding="data"` says that the ranks have different rows.
 """
 

@@ -1,7 +1,5 @@
 """The "cpu" backend: hands addresses to csrc/attention/attention.cpp, which computes in float32 whatever the dtype."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -12,31 +10,15 @@ from mnmt_kernels.attention.reference import Parts, Problem
 MAX_LENGTH = 512
 
 
-@dataclasses.dataclass(frozen=True)
-class Groups:
-    """Which queries attend to which keys. In training, a group is one sentence. All tensors are contiguous int64."""
-
-    queries: Tensor  # [groups, 2]: each group's first row, and how many it has
-    keys: Tensor  # [groups, 2]: the same for its keys
-    causal: bool = False  # needs as many keys as queries
-
-    def __post_init__(self) -> None:
-        assert self.queries.shape == self.keys.shape
-        for tensor in (self.queries, self.keys):
-            assert tensor.is_cpu
-            assert tensor.dtype == torch.int64
-            assert tensor.is_contiguous()
-
-
 def forward(problem: Problem, out: Tensor, log_sums: Tensor) -> None:
     """Fills `out`. The backward computes the probabilities again, so `log_sums` is only cleared."""
     log_sums.zero_()
-    _whole_sentences(problem).forward(_matrix(out))
+    _native_problem(problem).forward(_matrix(out))
 
 
 def backward(problem: Problem, out: Tensor, log_sums: Tensor, upstream: Tensor, gradients: Parts) -> None:
     """Fills `gradients`, from `upstream`, which is the gradient of `out`."""
-    _whole_sentences(problem).backward(
+    _native_problem(problem).backward(
         upstream=_matrix(upstream),
         grad_q=_matrix(gradients.q),
         grad_k=_matrix(gradients.k),
@@ -44,12 +26,15 @@ def backward(problem: Problem, out: Tensor, log_sums: Tensor, upstream: Tensor, 
     )
 
 
-def _whole_sentences(problem: Problem) -> _native.Attention:
-    groups = Groups(problem.queries.spans, problem.keys.spans, causal=problem.causal)
-    return _native_problem(problem.parts, problem.heads, groups)
-
-
-def _native_problem(parts: Parts, heads: int, groups: Groups) -> _native.Attention:
+def _native_problem(problem: Problem) -> _native.Attention:
+    parts = problem.parts
+    query_spans = problem.queries.spans  # [sentences, 2]: each one's first row, and how many it has
+    key_spans = problem.keys.spans
+    assert query_spans.shape == key_spans.shape
+    for spans in (query_spans, key_spans):
+        assert spans.is_cpu
+        assert spans.dtype == torch.int64
+        assert spans.is_contiguous()
     dtype = parts.q.dtype
     for part in parts:
         assert part.stride(1) == 1
@@ -58,14 +43,14 @@ def _native_problem(parts: Parts, heads: int, groups: Groups) -> _native.Attenti
     return _native.Attention(
         *cpu.machine(),
         dtype=cpu.DTYPES[dtype],
-        groups=groups.queries.shape[0],
-        heads=heads,
-        size=width // heads,
+        groups=len(query_spans),
+        heads=problem.heads,
+        size=width // problem.heads,
         query_count=query_count,
         key_count=parts.k.shape[0],
-        query_spans=cpu.address(groups.queries),
-        key_spans=cpu.address(groups.keys),
-        causal=groups.causal,
+        query_spans=cpu.address(query_spans),
+        key_spans=cpu.address(key_spans),
+        causal=problem.causal,
         q=_matrix(parts.q),
         k=_matrix(parts.k),
         v=_matrix(parts.v),
