@@ -1,4 +1,4 @@
-"""Whole exact mining beside two flat searches and an earlier release; its growth with the rows; and the approximate search."""
+"""Whole exact mining beside two flat searches and an earlier release; its growth; and the approximate search."""
 
 import contextlib
 import functools

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mnmt
+from forked import run_python
 from mnmt import storage
 from mnmt.criss import candidates, selection
 from mnmt.criss.record import Record
@@ -18,7 +19,7 @@ from mnmt.embedding.similarity import accuracies
 from mnmt.mining._approximate import Indexed
 from mnmt.model.folder import weights_digest
 from mnmt.world import World
-from tiny import MNMT, TWO_RANKS, log, run
+from tiny import log
 from toy_criss import RECIPE, criss, invoke, rows, until_round_1_has_mined
 
 
@@ -74,11 +75,11 @@ def test_the_other_commands_read_and_reproduce_its_files(unbroken, tmp_path):
 def test_two_ranks_mine_the_same_pairs(text, unbroken, tmp_path):
     (tmp_path / "criss.toml").write_text(RECIPE[: RECIPE.index("[stages")] + RECIPE[RECIPE.index("[criss]") :])
     options = ["--data", text, "--out", tmp_path / "out", "--device=cpu", f"--set=initial_model={unbroken / 'start'}"]
-    done = run(*TWO_RANKS, *MNMT[1:], "criss", tmp_path / "criss.toml", *options)
+    done = run_python("-m", "mnmt", "criss", tmp_path / "criss.toml", *options, ranks=2)
     assert done.returncode == 0, done.stderr
     ours, theirs = (sorted(rows(out / "round-1/train.en-fr.tsv")) for out in (tmp_path / "out", unbroken))
     assert ours == theirs
-    assert done.stdout.count(b"Pairs mined") == 1
+    assert done.stdout.count("Pairs mined") == 1
 
 
 def test_a_languages_index_serves_all_its_pairs(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def watching(owner, name):
 
 
 def on_cpu(x, y):
-    with mock.patch.object(backends, "choose", lambda device: cpu):
+    with mock.patch.object(backends, "choose", return_value=cpu):
         return two_way_top_k(x, y, device="cpu", progress=False)
 
 
