@@ -72,7 +72,7 @@ def test_a_demo_that_began_with_version_1_goes_on_with_it(tmp_path, monkeypatch)
             demo.run_demo(tmp_path / name, "cpu")
     old, resumed_old, new, resumed_new = given
     assert (resumed_old, resumed_new) == (old, new)
-    assert (old.data.normalization, new.data.normalization) == ("identity", "lossless")
+    assert (old.data.normalization, new.data.normalization) == ("nmt_nfkc", "lossless")
 
 
 def test_a_tilde_after_an_equals_sign_is_the_home_folder(trained, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,9 @@ def test_a_model_v1_with_untrained_pieces_for_a_new_language():
 @pytest.mark.parametrize("family", ["marian", "m2m100"])
 def test_imported_model_with_splitters_v1(family):
     wanted = json.loads((V1 / family / "expected.json").read_text(encoding="utf-8"))
-    scores = Translator.load(V1 / family).score(wanted["sources"], wanted["targets"], to="en", source="de")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "source line 1 has 16 pieces")  # the stored score is of its first 14 too
+        scores = Translator.load(V1 / family).score(wanted["sources"], wanted["targets"], to="en", source="de")
     assert [score.log_prob for score in scores] == pytest.approx(wanted["log_probs"], rel=1e-5)
 
 
