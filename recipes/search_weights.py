@@ -20,13 +20,13 @@ class Search(NamedTuple):
 SEARCHES = {
     "augmented": Search("alpha", (0.25, 0.5, 1)),
     "bridge": Search("alpha", (0, 0.25, 1)),
-    "back_translation": Search("back_translation.share", (0.25, 0.5, 0.75, 1.0)),
+    "back_translation": Search("back_translation.share", (0.25, 0.5, 0.75)),
     "crossconst": Search("alpha", (0.1, 0.25, 0.6)),
     "sr_alignment": Search("terms.alignment", (0.3, 1, 3, 10)),
     "kl_softmax": Search("alpha", (0.1, 0.25, 1, 4)),
-    "contrastive": Search("terms.contrastive", (0.1, 0.3, 1)),
+    "contrastive": Search("terms.contrastive", (0.1, 0.3, 1, 3)),
     "dae": Search("denoising", (0.1, 0.25, 0.5)),
-    "ot_at": Search("terms.transport", (0.04, 0.13, 0.4)),
+    "ot_at": Search("terms.transport", (0.04, 0.13, 0.4, 1.2)),
     "mrasp": Search("substitution.probability", (0.15, 0.4, 0.9)),
 }
 
