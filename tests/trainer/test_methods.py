@@ -152,6 +152,20 @@ def test_back_translation_makes_zero_shot_pairs_by_the_model_as_it_stands(train,
     assert kinds == {"source", "target", "monolingual"}
 
 
+@pytest.mark.parametrize(("loop", "drop", "is_used"), [(False, True, True), (True, True, False), (True, False, True)])
+def test_drop_loops_leaves_out_what_repeats_more_than_its_original(
+    train, tmp_path, examples, monkeypatch, loop, drop, is_used
+):
+    def stand_in(job, lines):
+        """The original itself, which may have repeats of its own; or its first word, over and over."""
+        return [" ".join(line.split()[:1] * 9) if loop else line for line in lines]
+
+    monkeypatch.setattr("mnmt.decoding.job.Job.translate", stand_in)
+    settings = [f"stages.sources.back_translation.drop_loops={str(drop).lower()}", "training.updates=2"]
+    train(tmp_path, *settings, "training.batch_tokens=500", stages=["sources"])
+    assert any(example.drawn for example in examples) == is_used
+
+
 def test_substitution_replaces_its_share_of_words_and_resumes_without_the_files(train, corpus, tmp_path, examples):
     words = {word for line in (corpus / "train.en").read_text().splitlines() for word in line.strip(".").split()}
     (tmp_path / "en-de.txt").write_text("".join(f"{word.upper()} zz\n" for word in words))

@@ -9,7 +9,7 @@ with the corpus, and each translation is used once.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,7 @@ class _Order(NamedTuple):
     place: _Place
     is_target: bool
     text: str
+    repeats: int  # as `_repeats` counts them in its pieces
 
 
 class _Option(NamedTuple):
@@ -162,7 +163,8 @@ class BackTranslation(Method):
                 is_source_better = f"{stream.source}-{into}" in trained and f"{stream.target}-{into}" not in trained
                 language, pieces = (stream.source, x) if is_source_better else (stream.target, y)
                 text = self.model.vocabulary.decode(pieces.tolist())
-                orders[language, into].append(_Order(_Place(*position, row), option.is_target, text))
+                order = _Order(_Place(*position, row), option.is_target, text, _repeats(pieces.tolist()))
+                orders[language, into].append(order)
         return orders
 
     def _translate(self, orders: dict[tuple[str, str], list[_Order]]) -> dict[_Place, _Made]:
@@ -190,6 +192,13 @@ class BackTranslation(Method):
                 encoded = vocabulary.encode(job.translate([order.text for order in own]))
                 cut_short = {note.line for note in job.notes}  # most of these repeat themselves without end
                 for line, (order, pieces) in enumerate(zip(own, encoded, strict=True), start):
-                    if line not in cut_short and 0 < len(pieces) <= self.model.card.max_length:
+                    is_loop = self.settings.drop_loops and _repeats(pieces) > order.repeats
+                    if line not in cut_short and not is_loop and 0 < len(pieces) <= self.model.card.max_length:
                         made[order.place] = _Made(order.is_target, vocabulary.tag(into), np.array(pieces, np.int64))
         return dict(sorted(item for part in world.gather_objects(made) for item in part.items()))
+
+
+def _repeats(pieces: Sequence[int]) -> int:
+    """How many of the sentence's runs of three pieces have occurred in it before."""
+    runs = list(zip(pieces, pieces[1:], pieces[2:], strict=False))
+    return len(runs) - len(set(runs))

@@ -36,6 +36,7 @@ class BackTranslationSettings(Settings):
     renew_every: PositiveInt = 200  # updates
     beam: int = Field(default=1, ge=1, le=MAX_BEAM)
     top_k: NonNegativeInt = 0  # sample from this many of the likeliest pieces. 0: search
+    drop_loops: bool = False  # leave out a translation that repeats itself more than its original does
 
     @model_validator(mode="after")
     def _check(self) -> "BackTranslationSettings":
