@@ -36,7 +36,6 @@ def emulated_cuda(tmp_path_factory, worker_id):
     module = _import_gpu_modules_with(_load("emulated._cuda", library))
     card = module.gpu_card
     card.stream = lambda device: card.Stream(device=0, handle=0)
-    card.has_half_products = lambda device: True
     card.half_product = lambda x, y_transposed, out: out.copy_(x.float() @ y_transposed.float())
     card.cached_tile = lambda device: card.Shape(rows=72, columns=264)  # each is a block of the kernels and a patch
     return module

@@ -247,7 +247,8 @@ class DataSettings(Settings):
     def _check(self) -> "DataSettings":
         if any(corpus.weight != 1 for corpus in (*self.valid, *self.test)):
             raise ValueError("weight says how often a corpus is drawn in training, so valid and test take none")
-        taught = {language for corpus in (*self.train, *self.monolingual) for language in corpus.all_languages}
+        taught = {language for corpus in self.train for language in corpus.all_languages}
+        taught |= {language for text in self.monolingual for language in text.all_languages}
         if untaught := sorted(self.new_languages.keys() - taught):
             raise ValueError(f"new_languages has {untaught[0]}, but neither train nor monolingual has text in it")
         return self

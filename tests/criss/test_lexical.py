@@ -62,6 +62,17 @@ def test_the_hidden_translations_come_first(texts):
     assert (np.diff(found.score) <= 0).all()
 
 
+def test_torchs_default_dtype_changes_nothing(texts):
+    few = [lines[:200] for lines in texts]
+    wanted = search(*few, 4, CPU)
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = search(*few, 4, CPU)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_array_equal(found.score, wanted.score)
+
+
 def test_the_passes_mend_a_poor_guess(texts, monkeypatch):
     guess = cooccurrence.guess
     monkeypatch.setattr(cooccurrence, "guess", lambda x, y: lexicon.Entries(*(part[:25] for part in guess(x, y))))

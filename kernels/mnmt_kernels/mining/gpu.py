@@ -23,7 +23,7 @@ def bytes_per_row(dim: int, k: int) -> int:
 
 def search(x: Side, y: Side, scratch: int) -> Iterator[float]:
     """Offers every pair to both its rows, and yields the share that is done."""
-    if gpu_card.has_half_products(x.rows.device) and probe.rounding_pays(x, y, halves.bounds, _MOST_RESCORED):
+    if probe.rounding_pays(x, y, halves.bounds, _MOST_RESCORED):
         return search_in_float16(x, y, scratch)
     return search_in_float32(x, y, scratch)
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mnmt_kernels.matmul.products import product_dtype
-
 _BLOCK = 128  # cuBLAS gives a multiprocessor this many rows and columns of a product, or twice the rows
+_ROUNDING_SETTINGS = ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")
 
 
 class Stream(NamedTuple):
@@ -32,11 +31,6 @@ def stream(device: torch.device) -> Stream:
     return Stream(device=device.index, handle=torch.cuda.current_stream(device).cuda_stream)
 
 
-def has_half_products(device: torch.device) -> bool:
-    """Whether cuBLAS multiplies float16 with sums in float32, which the error bound counts on."""
-    return product_dtype(device, torch.float16) == torch.float16
-
-
 def half_product(x: Tensor, y_transposed: Tensor, out: Tensor) -> None:
     """All three are float16. Call it within `rounding_once`."""
     torch.mm(x, y_transposed, out=out)
@@ -44,16 +38,16 @@ def half_product(x: Tensor, y_transposed: Tensor, out: Tensor) -> None:
 
 @contextlib.contextmanager
 def rounding_once() -> Iterator[None]:
-    """By default torch lets cuBLAS round a product's partial sums to float16. The bound allows for the last only."""
+    """torch's settings can let cuBLAS round a product's partial sums to float16. The bound allows for the last only."""
     settings = torch.backends.cuda.matmul
-    was_allowed = settings.allow_fp16_reduced_precision_reduction
-    if was_allowed:
-        settings.allow_fp16_reduced_precision_reduction = False
+    allowed = [name for name in _ROUNDING_SETTINGS if getattr(settings, name)]
+    for name in allowed:
+        setattr(settings, name, False)
     try:
         yield
     finally:
-        if was_allowed:
-            settings.allow_fp16_reduced_precision_reduction = True
+        for name in allowed:
+            setattr(settings, name, True)
 
 
 def cached_tile(device: torch.device) -> Shape:

@@ -26,7 +26,7 @@ def guess(x: Words, y: Words) -> Entries:
     x_contexts = _contexts(x, size)  # [3, size, size]
     y_contexts = _contexts(y, size)
 
-    alike = torch.zeros(size, size)
+    alike = torch.zeros(size, size, dtype=torch.float32)
     in_x, in_y = spelt_alike(x, y)
     frequent = (in_x < size) & (in_y < size)
     alike[in_x[frequent], in_y[frequent]] = _SPELLING_BONUS

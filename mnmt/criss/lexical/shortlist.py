@@ -18,8 +18,8 @@ def shortlist(x: Words, y: Words, lexicon: Lexicon, k: int, device: torch.device
     """Sentences of x and of y, sorted by x's, without repeats. A sentence with no known word is in no pair."""
     mutual = _mutual(lexicon, len(y.stems))
     generator = torch.Generator().manual_seed(0)
-    x_signs = torch.randn(len(x.stems), _HALF_WIDTH, generator=generator).sign()
-    y_signs = torch.randn(len(y.stems), _HALF_WIDTH, generator=generator).sign()
+    x_signs = torch.randn(len(x.stems), _HALF_WIDTH, generator=generator, dtype=torch.float32).sign()
+    y_signs = torch.randn(len(y.stems), _HALF_WIDTH, generator=generator, dtype=torch.float32).sign()
     x_own, x_translated = _halves(mutual, x_signs, y_signs)
     y_own, y_translated = _halves(mutual.transposed(), y_signs, x_signs)
     x_bags = _bags(x, torch.cat([x_own, x_translated], 1))
@@ -49,7 +49,7 @@ def _mutual(lexicon: Lexicon, y_stems: int) -> Entries:
 def _halves(entries: Entries, own: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """For each word, its own random vector as far as it has translations, and the sum of theirs."""
     first, second, weights = map(torch.from_numpy, entries)
-    known = torch.zeros(len(own)).index_add_(0, first, weights).clamp(max=1)
+    known = own.new_zeros(len(own)).index_add_(0, first, weights).clamp(max=1)
     translated = torch.zeros_like(own).index_add_(0, first, weights[:, None] * other[second])
     return known[:, None] * own, translated
 

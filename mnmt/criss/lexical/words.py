@@ -90,7 +90,8 @@ def check_text(lines: Sequence[str], language: str) -> None:
     if len(lines) > MAX_SENTENCES:
         raise MnmtError(
             f"criss.lexical takes at most {MAX_SENTENCES:,} sentences of a language, and {language} has "
-            f"{len(lines):,}. Run it on a part of the text, and name that run's final model as criss.encoder."
+            f"{len(lines):,}. Run it on a part of the text. Then leave criss.lexical out, and name that run's final "
+            "model as criss.encoder."
         )
     sample = lines[:: len(lines) // _JUDGED + 1]
     words = [word for line in sample for word in line.split()]

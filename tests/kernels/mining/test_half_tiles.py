@@ -118,12 +118,18 @@ def test_a_card_whose_products_pass_the_bound_mines_with_torch(emulated_cuda, mo
         assert backends.choose.__wrapped__(torch.device("cuda", 0)) is reference
 
 
-def test_cublas_may_not_round_partial_sums_and_the_setting_returns():
+@pytest.mark.parametrize("name", ["allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"])
+@pytest.mark.parametrize("allowed", [False, True])
+def test_cublas_may_not_round_partial_sums_and_the_setting_returns(name, allowed):
     settings = torch.backends.cuda.matmul
-    assert settings.allow_fp16_reduced_precision_reduction
-    with gpu_card.rounding_once():
-        assert not settings.allow_fp16_reduced_precision_reduction
-    assert settings.allow_fp16_reduced_precision_reduction
+    before = getattr(settings, name)
+    setattr(settings, name, allowed)
+    try:
+        with gpu_card.rounding_once():
+            assert not getattr(settings, name)
+        assert getattr(settings, name) == allowed
+    finally:
+        setattr(settings, name, before)
 
 
 @pytest.mark.parametrize(("processors", "cache"), [(80, 6 << 20), (108, 40 << 20), (132, 50 << 20)])
