@@ -31,13 +31,13 @@ IN_TURN = [*NAMED, 'stages.first.corpora=["de"]', 'stages.second.corpora=["fr"]'
 def drawn(monkeypatch):
     """How many examples of each direction the trainer has read."""
     counts = collections.Counter()
-    read_examples = feed.read_examples
+    read_pairs = feed.read_pairs
 
     def counting(streams, selection, *arguments):
         counts.update(f"{streams[row].source}-{streams[row].target}" for row in selection.streams)
-        return read_examples(streams, selection, *arguments)
+        return read_pairs(streams, selection, *arguments)
 
-    monkeypatch.setattr(feed, "read_examples", counting)
+    monkeypatch.setattr(feed, "read_pairs", counting)
     return counts
 
 

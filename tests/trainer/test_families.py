@@ -357,7 +357,7 @@ def test_a_bilingual_model_trains_one_way(imported, corpus, tmp_path):
     overrides = [f"initial_model={imported}", f"data.folder={corpus}", "training.updates=2", "data.test=[]"]
     overrides += ["data.valid=[{pairs = ['fr-en'], files = 'valid.{lang}', both_ways = false}]"]
     overrides += ["stages.first.objective=language_model", "training.validation.sentences=2"]
-    with pytest.raises(MnmtError, match=r"translates only into en\. If de is only a source, .* both_ways = false"):
+    with pytest.raises(MnmtError, match=r"translates only into en\..* If de is only a source, .* both_ways = false"):
         mnmt.prepare(parse_recipe(SHAPELESS, [*overrides, f"data.train=[{{{pairs}}}]"], "tiny.toml"), tmp_path / "no")
     overrides.append(f"data.train=[{{{pairs}, both_ways = false}}]")
     mnmt.train(parse_recipe(SHAPELESS, overrides, "tiny.toml"), tmp_path / "run", device="cpu")

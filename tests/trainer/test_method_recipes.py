@@ -62,7 +62,7 @@ def test_iwslt17_methods_has_the_same_stages(tmp_path):
 @pytest.mark.parametrize("name", ["multi30k-best", "multi30k-thirds"])
 def test_the_best_recipe_is_fair(tmp_path, name):
     recipe = stand_in(name, tmp_path)
-    mnmt.train(recipe, tmp_path / "run", device="cpu", stages=["pretrained", "final"])
+    mnmt.train(recipe, tmp_path / "run", device="cpu", stages=["denoised", "pretrained", "final"])
     assert all("en" in direction.split("-") for direction in read_card(tmp_path / "run" / "final").directions)
     stages = mnmt.load_recipe(name).stages
     method = {"objective", "alpha", "back_translation"}

@@ -350,7 +350,7 @@ def test_a_model_that_cannot_fit_is_refused_before_any_work(corpus, tmp_path, ke
 def test_the_estimate_of_a_models_size_is_just_under_the_truth():
     settings = ModelSettings(width=64, heads=2, ffn=96, encoder_layers=2, decoder_layers=3, learned_positions=50)
     count = sum(parameter.numel() for parameter in Transformer(settings, 8, 40).parameters())
-    assert 0.95 * count < memory._least_parameters(settings) <= count
+    assert 0.95 * count < sum(memory._least_parameters(settings).values()) <= count
 
 
 def test_a_model_that_fails_to_be_built_gets_advice(corpus, half_done, copy):
