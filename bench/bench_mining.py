@@ -57,11 +57,13 @@ def bare_product(x, y, part):
     dtype, size = (torch.int8, 1024) if DEVICE == "cpu" else (torch.float16, 8192)
     a, b = ((F.normalize(rows) * 127).to(dtype).split(size) for rows in (x[: len(x) // part], y))
     multiply = torch._int_mm if DEVICE == "cpu" else torch.mm
+    # Every tile goes to the same memory, so that no time is spent on new pages.
+    room = torch.empty(size * size, dtype=torch.int32 if DEVICE == "cpu" else dtype, device=DEVICE)
 
     def run():
         for rows in a:
             for columns in b:
-                multiply(rows, columns.T)
+                multiply(rows, columns.T, out=room[: len(rows) * len(columns)].view(len(rows), -1))
 
     return Contender(run, parts=part)
 
