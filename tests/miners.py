@@ -1,4 +1,4 @@
-"""Fixtures that run mining on each of its backends."""
+"""Fixtures that run mining on each of its backends, and one that watches its indexes."""
 
 import importlib.util
 import platform
@@ -13,6 +13,7 @@ import nanobind
 import pytest
 
 import mnmt_kernels
+from mnmt.mining._approximate import Indexed
 from mnmt_kernels.mining import backends, reference
 
 ROOT = Path(__file__).parents[1]
@@ -67,3 +68,17 @@ def miner(request, monkeypatch):
         kernels = reference if request.param == "torch" else request.getfixturevalue("emulated_cuda")
         monkeypatch.setattr(backends, "choose", lambda device: kernels)
     return {"device": "cuda" if request.param == "gpu" else "cpu", "progress": False}
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Lists the number of rows of each index that is trained."""
+    counts = []
+    build = Indexed._build
+
+    def counted(self, rows, design):
+        counts.append(len(rows))
+        return build(self, rows, design)
+
+    monkeypatch.setattr(Indexed, "_build", counted)
+    return counts

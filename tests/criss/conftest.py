@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 
+from miners import built  # noqa: F401
 from mnmt.criss import report
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.toy import write_toy_corpus

@@ -16,7 +16,6 @@ from mnmt.data.corpus import Bitext
 from mnmt.data.text import read_lines, write_lines
 from mnmt.embedding.encoders import Encoder, load_encoder
 from mnmt.embedding.similarity import accuracies
-from mnmt.mining._approximate import Indexed
 from mnmt.model.folder import weights_digest
 from mnmt.world import World
 from tiny import log
@@ -82,15 +81,7 @@ def test_two_ranks_mine_the_same_pairs(text, unbroken, tmp_path):
     assert done.stdout.count("Pairs mined") == 1
 
 
-def test_a_languages_index_serves_all_its_pairs(tmp_path, monkeypatch):
-    built = []
-    build = Indexed._build
-
-    def counted(self, rows, design):
-        built.append(len(rows))
-        return build(self, rows, design)
-
-    monkeypatch.setattr(Indexed, "_build", counted)
+def test_a_languages_index_serves_all_its_pairs(tmp_path, built):
     folder = tmp_path / "round-1"
     folder.mkdir()
     for count, language in enumerate(("en", "de", "fr"), 1024):

@@ -1,1 +1,1 @@
-from miners import emulated_cuda, miner  # noqa: F401
+from miners import built, emulated_cuda, miner  # noqa: F401

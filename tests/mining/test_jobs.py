@@ -11,7 +11,6 @@ import torch
 from margins import as_dict, cosines, embeddings, same
 from mnmt import MnmtError
 from mnmt.mining import Approximate, _state, mine, two_way_top_k
-from mnmt.mining._approximate import Indexed
 from mnmt.mining._exact import Exact
 from mnmt_kernels.mining.keys import NO_KEY
 from tiny import TWO_RANKS, run
@@ -191,20 +190,6 @@ def grid_rows(count, step):
 
 
 TINY_INDEX = {"lists": 4, "code_bytes": 8}
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """Lists the number of rows of each index that is trained."""
-    counts = []
-    build = Indexed._build
-
-    def counted(self, rows, design):
-        counts.append(len(rows))
-        return build(self, rows, design)
-
-    monkeypatch.setattr(Indexed, "_build", counted)
-    return counts
 
 
 def test_an_index_is_kept_for_other_probes_and_another_other_side(built, tmp_path):
