@@ -9,7 +9,8 @@ from mnmt.criss import text
 from mnmt.criss.record import Record, RoundSettings
 from mnmt.data.corpus import Corpus, find_bitexts
 from mnmt.embedding.encoders import Encoder, load_encoder
-from mnmt.training.recipe import Criss, EveryRound, Recipe
+from mnmt.training.recipe import Recipe
+from mnmt.training.rounds import Criss, EveryRound
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import pydantic
 from mnmt import storage
 from mnmt.model.folder import DecodingSettings
 from mnmt.settings import Settings, validate
-from mnmt.training.recipe import EveryRound
+from mnmt.training.rounds import EveryRound
 
 FILE_NAME = "round.json"
 

@@ -21,7 +21,8 @@ from mnmt.data.noise import NoiseSettings
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
 from mnmt.training.optimizer import learning_rate
-from mnmt.training.recipe import Criss, Recipe, built_in_recipes
+from mnmt.training.recipe import Recipe, built_in_recipes
+from mnmt.training.rounds import Criss
 from mnmt.training.stage import Stage
 from tiny import RECIPE, log, make_recipe
 
