@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -224,15 +225,14 @@ class StepCounter:
     """Stands in for a GPU's recorder, and runs every step eagerly."""
 
     def __init__(self):
-        self.steps = 0
         self.captures = 0
+        self.replays = 0
         self.operators = Operators()  # of the latest step that was captured
 
     def start_afresh(self):
         pass
 
     def warm_up(self, step):
-        self.steps += 1
         with Operators() as self.operators:
             step()
 
@@ -240,7 +240,7 @@ class StepCounter:
         self.captures += 1
 
         def replay():
-            self.steps += 1
+            self.replays += 1
             step()
 
         return replay
@@ -256,12 +256,13 @@ def count_gpu_route(race, monkeypatch):
     monkeypatch.setattr("mnmt.decoding.translator.native_engine", lambda x, int8: TorchEngine(x, torch.float32))
 
     def count(case, work):
-        with HostReads() as reads:
+        with HostReads() as reads, mock.patch.object(reference, "advance", wraps=reference.advance) as steps:
             work()
         counts = {
-            "Steps": counter.steps,
-            "Host reads a step": f"{reads.count / counter.steps:.2f}",
+            "Steps": steps.call_count,
+            "Host reads a step": f"{reads.count / steps.call_count:.2f}",
             "Graphs captured": counter.captures,
+            "Steps replayed": counter.replays,
             "Operator calls in a graph": counter.operators.calls.total(),
         }
         race.counts("The GPU's route, with its start-up check", case, counts)

@@ -4,61 +4,61 @@ A step takes tensors from the host, and returns nothing: its effects are on tens
 result that another could overwrite, and all share one pool of memory.
 """
 
+import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+import gc
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mnmt.devices import map_tensors, pinned_for, to_device
 from mnmt.terminal import console
+from mnmt_kernels import torch_private
 from mnmt_kernels.checks import describe
-from mnmt_kernels.torch_private import stop_allocating_to_pool
 
 Step = Callable[[], None]
+_recording = threading.Lock()  # torch allows one capture at a time, and it would take in another thread's warm-up
 
 
-class Recorder(Protocol):
-    """What makes graphs. The tests have one that keeps CUDA's rules on a CPU."""
-
-    def warm_up(self, step: Step) -> None:
-        """Runs the step, so that whatever it compiles, times or checks is done before the capture."""
-
-    def capture(self, step: Step) -> Step:
-        """Records the step without running it, and returns its replay."""
-
-    def start_afresh(self) -> None:
-        """Later captures share no memory with earlier ones, which frees it once they are gone."""
-
-
-class CudaRecorder:
-    """A `Recorder` on a stream of its own, as a capture demands."""
+class Recorder:
+    """Makes graphs, which no other graph's end can harm."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device)
+        self.stream = _side_stream(device)
         self.start_afresh()
 
     def start_afresh(self) -> None:
+        """Later captures share no memory with earlier ones, which frees it once they are gone."""
         self.pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, step: Step) -> None:
+        """Runs the step, so that whatever it compiles, times or checks is done before the capture."""
         main = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(main)
-        try:
-            with torch.cuda.stream(self.stream):
-                step()
-        finally:
-            main.wait_stream(self.stream)
+        with _recording:
+            self.stream.wait_stream(main)
+            try:
+                with torch.cuda.stream(self.stream):
+                    step()
+            finally:
+                main.wait_stream(self.stream)
 
     def capture(self, step: Step) -> Step:
+        """Records the step without running it, and returns its replay."""
         graph = torch.cuda.CUDAGraph()
         try:
-            # The outer contexts put the stream back even if the capture fails as it ends. NCCL's watchdog thread makes
+            # The stream's context puts it back even if the capture fails as it ends. NCCL's watchdog thread makes
             # calls that the default error mode would take for a fault of the capture.
             with (
+                _recording,
+                _own_workspaces(),
+                _own_generator(self.stream.device_index),
+                _no_collection(),
                 torch.cuda.device(self.device),
                 torch.cuda.stream(self.stream),
                 torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"),
@@ -66,15 +66,58 @@ class CudaRecorder:
                 step()
         except Exception:
             # Some versions of torch leave the allocator recording after a capture that CUDA has invalidated.
-            stop_allocating_to_pool(self.stream.device_index, self.pool)
+            torch_private.stop_allocating_to_pool(self.stream.device_index, self.pool)
             self.start_afresh()
             raise
         return graph.replay
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """A capture cannot be on the default stream. One serves all, since torch has only 32 to hand out in turn."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Makes cuBLAS take its workspaces from the graph's pool, which lives as long as the graph.
+
+    Otherwise the graph would use the stream's, and from torch 2.12 on, the end of any graph of that stream frees those.
+    """
+    torch_private.free_cublas_workspaces()
+    try:
+        yield
+    finally:
+        torch_private.free_cublas_workspaces()
+
+
+@contextlib.contextmanager
+def _own_generator(device_index: int) -> Iterator[None]:
+    """Before torch 2.13, a failed capture leaves the generator's state unusable. So a copy stands in for it."""
+    generator = torch.cuda.default_generators[device_index]
+    callers = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(callers)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector may find a dead graph at any time, and to destroy one would ruin the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def recorder_for(device: torch.device) -> Recorder | None:
     """None for a device that has no graphs."""
-    return CudaRecorder(device) if device.type == "cuda" else None
+    return Recorder(device) if device.type == "cuda" else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,29 +127,34 @@ class _Captured:
 
 
 class Graphs:
-    """Runs steps, each as a graph from its second time on. With no recorder, every step runs eagerly.
+    """Runs each step eagerly `eager_runs` times, and from then on as a graph. With no recorder, there are no graphs.
 
     `warning` is printed if graphs have to be given up, with its {device} and {reason} filled in.
     """
 
-    def __init__(self, device: torch.device, recorder: Recorder | None = None, *, warning: str) -> None:
+    def __init__(
+        self, device: torch.device, recorder: Recorder | None = None, *, warning: str, eager_runs: int = 1
+    ) -> None:
         self.device = device
         self.recorder = recorder
+        self.eager_runs = eager_runs
         self._warning = warning
         self._captured: dict[Hashable, _Captured] = {}
+        self._runs: collections.Counter[Hashable] = collections.Counter()
         self._warm: set[Hashable] = set()
 
     def run(self, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
         """`step(inputs)`, with the nested tuples `inputs` on the device.
 
-        Calls with one key must differ in nothing but the values in their tensors. The first is the warm-up.
+        Calls with one key must differ in nothing but the values in their tensors.
         """
         if key in self._captured:
             map_tensors(self._copy, self._captured[key].inputs, inputs)
             self._captured[key].replay()
             return
         on_device = to_device(inputs, self.device)
-        if self.recorder is None:
+        self._runs[key] += 1
+        if self.recorder is None or self._runs[key] < self.eager_runs:
             step(on_device)
             return
 
@@ -126,6 +174,7 @@ class Graphs:
     def drop(self) -> None:
         """Frees the graphs and their memory. Each is captured again when its key recurs."""
         self._captured.clear()
+        self._runs.clear()
         if self.recorder is not None:
             self.recorder.start_afresh()
 

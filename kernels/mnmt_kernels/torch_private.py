@@ -30,6 +30,11 @@ def stop_allocating_to_pool(device_index: int, pool: tuple[int, int]) -> None:
         torch._C._cuda_endAllocateToPool(device_index, pool)
 
 
+def free_cublas_workspaces() -> None:
+    """Each stream gets new ones at its next product. `torch.compile` does the same around its own captures."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """`F.linear` and then "none", "relu", "gelu" or "swish", by the oneDNN operator that `torch.compile` uses."""
     approximation = "none" if activation == "gelu" else ""  # the exact GELU

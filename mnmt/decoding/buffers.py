@@ -28,7 +28,7 @@ class Buffers:
             if number not in self._buffers or len(self._buffers[number]) < size:
                 self._on_move()
                 self._buffers.pop(number, None)  # first, so that its memory can be used again
-                self._buffers[number] = tensor.new_empty(size)
+                self._buffers[number] = tensor.new_empty(size + size // 2)  # so that it seldom has to grow again
             return self._buffers[number][:size].view(tensor.shape).copy_(tensor)
 
         return map_tensors(copied, state)

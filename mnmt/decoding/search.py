@@ -2,7 +2,7 @@
 
 A step changes the state in place and reads nothing on the host, so on a GPU it replays as a CUDA graph. Every few
 steps the host reads which sentences are done, and moves the others to a smaller state. Sizes are rounded up, so that
-few shapes occur, and each has its graph.
+few shapes occur, and each that recurs gets a graph.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ from mnmt_kernels.decode.problem import Batch, Found, Rules
 from mnmt_kernels.decode.reference import Beams
 
 _STEPS_BETWEEN_READS = 8  # where a read makes the host wait
+_EAGER_STEPS = 17  # of a shape, before it is captured. One batch seldom stays in a shape for more than 16
 _LEAST_LENGTH = 16  # of the room for a source, and for a hypothesis
 _SCORED_TOGETHER = 512  # rows of logits
 _CHECKED_SENTENCES = 3
@@ -46,31 +47,40 @@ class _State(NamedTuple):
 
 
 class TorchEngine:
-    """Searches and scores on the network's device. In half precision, it casts the weights as they are now."""
+    """Searches and scores on the network's device. In half precision, it has its own copy of the products' weights."""
 
     def __init__(self, network: Transformer, dtype: torch.dtype) -> None:
         self._device = network.device
-        self._output_weight = network.embedding.weight.detach().to(dtype)
+        parameters = dict(network.named_parameters())
+        cast = {name: nn.Parameter(parameters[name].detach().to(dtype)) for name in network.factor_names()}
+        self._casts = [(own, parameters[name]) for name, own in cast.items()]
         # The embedding is cast for the output layer alone. Whatever is not cast is shared with the caller's network.
-        factors = set(network.factor_names()) - {"embedding.weight"}
-        used = {
-            id(parameter): nn.Parameter(parameter.detach().to(dtype)) if name in factors else parameter
-            for name, parameter in network.named_parameters()
-        }
-        self._network = copy.deepcopy(network, used)
+        self._output_weight = cast.pop("embedding.weight")
+        self._network = copy.deepcopy(network, {id(each): cast.get(name, each) for name, each in parameters.items()})
 
         recorder = graphs.recorder_for(self._device)
         is_free_to_read = self._device.type == "cpu" and recorder is None
         self._steps_between_reads = 1 if is_free_to_read else _STEPS_BETWEEN_READS
-        self._graphs = graphs.Graphs(self._device, recorder, warning=_WITHOUT_GRAPHS)
+        self._graphs = graphs.Graphs(self._device, recorder, warning=_WITHOUT_GRAPHS, eager_runs=_EAGER_STEPS)
         self._buffers = Buffers(on_move=self._graphs.drop)
         self._checked: set[Rules] = set()
         self._lock = threading.Lock()  # the buffers serve one search at a time
 
+    @property
+    def has_graphs(self) -> bool:
+        """Whether it replays steps, so that a new engine would have to capture them again."""
+        return self._graphs.recorder is not None
+
+    def reload(self) -> None:
+        """Takes in the network's weights as they are now. It keeps its graphs, as no address changes."""
+        with self._lock, self._inference():
+            for own, parameter in self._casts:
+                own.copy_(parameter)
+
     def search(self, batch: Batch, rules: Rules, limits: list[int], keys: list[int]) -> list[Found]:
         """Each source's best hypotheses, of 1 to `limits[i]` tokens. With sampling, `keys[i]` decides its draws."""
         with self._lock, self._inference():
-            if self._graphs.recorder is not None and rules not in self._checked:
+            if self.has_graphs and rules not in self._checked:
                 self._check_replay(batch, rules, limits, keys)
                 self._checked.add(rules)
             return self._search(batch, rules, limits, keys)
@@ -150,24 +160,29 @@ class TorchEngine:
         chosen = self._tensor(rows)
         beams = reference.compact(state.beams, chosen, room)
         resized = _State(beams, state.cache.compact(chosen, room), state.banned.clone())
-        return resized if self._graphs.recorder is None else self._buffers.hold(resized)
+        return self._buffers.hold(resized) if self.has_graphs else resized
 
     def _check_replay(self, batch: Batch, rules: Rules, limits: list[int], keys: list[int]) -> None:
         """Gives graphs up, unless they find what eager steps do for the start of a few of these sentences."""
         few = batch._replace(sources=batch.sources[:_CHECKED_SENTENCES])
         short = [min(limit, _CHECKED_TOKENS) for limit in limits[:_CHECKED_SENTENCES]]
 
-        def scores() -> list[Tensor]:
+        def scores(recorder: graphs.Recorder | None) -> list[Tensor]:
+            self._graphs.recorder = recorder
             found = self._search(few, rules, short, keys[:_CHECKED_SENTENCES])
             return [torch.tensor([each.score for each in one.hypotheses], device="cpu") for one in found]
 
         recorder = self._graphs.recorder
-        self._graphs.recorder = None
         try:
-            eager = scores()
+            eager = scores(None)
         finally:
             self._graphs.recorder = recorder
-        if reason := checks.failure(lambda: checks.compare("a score", scores(), eager, _REPLAY_TOLERANCE)):
+        self._graphs.eager_runs = 1
+        try:
+            reason = checks.failure(lambda: checks.compare("a score", scores(recorder), eager, _REPLAY_TOLERANCE))
+        finally:
+            self._graphs.eager_runs = _EAGER_STEPS
+        if reason:
             self._graphs.give_up(f"a replayed search does not match an eager one ({reason})")
 
     def _logits(self, states: Tensor) -> Tensor:

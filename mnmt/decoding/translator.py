@@ -1,7 +1,8 @@
 """Text in, text out."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,8 @@ class Translator:
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         self._model = model
         self._dtype = dtype
-        # An engine has its own copy of the weights. The caller may go on training the model, so each call makes a new
-        # engine, unless `load` made the model and nobody else has it.
-        self._owns_model = False
-        self._engine: Engine | None = None
-        self._banned: list[int] = []  # as the weights were when the last engine was made
+        self._engine: Engine | None = None  # it is made at the first call, with its own copy of the weights
+        self._banned = model.never_output()
 
     @classmethod
     def load(
@@ -48,9 +46,7 @@ class Translator:
         dtype = _choose_dtype(precision, chosen)
         model = Model.load(Path(path).expanduser())
         model.network.to(chosen)
-        translator = cls(model, dtype)
-        translator._owns_model = True
-        return translator
+        return cls(model, dtype)
 
     @property
     def languages(self) -> list[str]:
@@ -197,13 +193,10 @@ def start_job(
     if not isinstance(settings, TranslationSettings):
         settings = TranslationSettings(beam=settings.beam, length_penalty=settings.length_penalty)
     if translator._engine is None:
-        translator._banned = translator._model.never_output()
-    engine = translator._engine or _make_engine(translator._model, translator._dtype)
-    if translator._owns_model:
-        translator._engine = engine
+        translator._engine = _make_engine(translator._model, translator._dtype)
     return Job(
         model=translator._model,
-        engine=engine,
+        engine=translator._engine,
         dtype=translator._dtype,
         banned=translator._banned,
         source=source,
@@ -212,6 +205,19 @@ def start_job(
         batch_tokens=batch_tokens,
         **others,
     )
+
+
+@contextlib.contextmanager
+def with_current_weights(translator: Translator) -> Iterator[Translator]:
+    """For a model that is still training. The engine outlives the block only if it has graphs, which are dear."""
+    translator._banned = translator._model.never_output()
+    if isinstance(translator._engine, TorchEngine):
+        translator._engine.reload()
+    try:
+        yield translator
+    finally:
+        if not (isinstance(translator._engine, TorchEngine) and translator._engine.has_graphs):
+            translator._engine = None
 
 
 def precision_of(translator: Translator) -> str:

@@ -68,13 +68,12 @@ class Feed:
         return [self._batch(self._passes(drawn), normalizer=tokens, seed=self._seed(drawn)) for drawn in own]
 
     def two_of_one_shape(self) -> tuple[Batch, Batch]:
-        """For checking a replay: they differ in their tokens' order, their dropout and their share."""
+        """For checking a replay: the second has half of the first's pairs, and another dropout and share."""
         drawn = next(self._draw_from(Position()))
-        forwards = self._passes(drawn)
-        backwards = self._passes(drawn, reverse=True)
-        first = self._batch(forwards, normalizer=forwards.tokens, seed=0)
-        second = self._batch(backwards, normalizer=3 * backwards.tokens, seed=1)
-        return first, second
+        whole = self._passes(drawn)
+        half = self._passes(drawn, part=slice(None, None, -2))
+        first = self._batch(whole, normalizer=whole.tokens, seed=0)
+        return first, half.batch(first.shape, half.tokens, dropout=np.random.default_rng(1))
 
     def _fit_shapes(self) -> dict[Objective, Shapes]:
         """To the stage's first batches, wherever it resumes."""
@@ -99,7 +98,7 @@ class Feed:
     def _seed(self, drawn: Drawn) -> int:
         return int(np.random.SeedSequence((self.text.seed, *drawn.position)).generate_state(1)[0])
 
-    def _passes(self, drawn: Drawn, reverse: bool = False) -> Passes:
+    def _passes(self, drawn: Drawn, part: slice = slice(None)) -> Passes:
         streams = self.text.streams
         seed = self._seed(drawn)
         examples = read_pairs(streams, drawn.selection, self.model.vocabulary, seed)
@@ -109,9 +108,7 @@ class Feed:
         if is_monolingual(streams, drawn.selection):
             objective = self._denoising
             examples = with_noise(examples, self.model, self.stage.noise, seed)
-        if reverse:
-            examples.reverse()
-        return Passes(examples, objective, self.model.card.model.tags)
+        return Passes(examples[part], objective, self.model.card.model.tags)
 
     def _batch(self, passes: Passes, *, normalizer: int, seed: int) -> Batch:
         shape = self._shapes[passes.objective].fit(passes.least_shape(self.longest_unpadded))

@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
+from mnmt.decoding.translator import Translator
 from mnmt.devices import choose_dtype
 from mnmt.model.folder import Model
 from mnmt.terminal import console, progress_bar
@@ -50,9 +53,11 @@ class StageTrainer:
             max_length = model.card.max_length
             teacher = Teacher.load(teacher_folder, max_length=max_length, device=world.device, dtype=self.dtype)
         self.updater = Updater(model.network.to(world.device), stage, self.dtype, teacher)
+        # On a CPU, float32 decodes faster.
+        self.translator = Translator(model, torch.float32 if world.device.type == "cpu" else self.dtype)
         self.methods = methods
         for method in methods.all:
-            method.attach(model, self.updater)
+            method.attach(model, self.updater, self.translator)
         self.journal = Journal(folder, world)
         self.signals = StopSignals(world)
         self.stored = checkpoint.read_header(folder)
@@ -209,7 +214,9 @@ class StageTrainer:
         self.journal.record("train", self.progress.update, values)
 
     def _measure(self) -> dict[str, float]:
-        return self.validator.measure(self.model, self.updater, self.world, update=self.progress.update)
+        return self.validator.measure(
+            self.model, self.updater, self.translator, self.world, update=self.progress.update
+        )
 
     def _validate_the_start(self) -> None:
         if self.stage.validation.keep_start:

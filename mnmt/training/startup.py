@@ -5,6 +5,7 @@ The loss is not checked here: `backend="auto"` checks itself at its first use on
 
 import importlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,9 +25,10 @@ from mnmt_kernels.attention import cpu as cpu_attention
 _GPU_ATTENTION = "mnmt_kernels.attention.gpu"  # it needs Triton
 SAFE_SCALE = 2.0**7  # an update that overflows is skipped, and would show nothing
 _COMPARED = 2**20  # of the weights, evenly spread
-# torch's attention sums in no fixed order, and Adam magnifies a gradient that is all rounding. A value that a capture
-# froze moves the results by a third or more.
-_REPLAY_TOLERANCE = 2**-5
+# torch's attention sums in no fixed order, and one ulp there turns roundings all through a half-precision backward.
+# A value that a capture froze moves the gradient by a fifth or more.
+_GRADIENT_TOLERANCE = 2**-5
+_STEP_TOLERANCE = 2**-12  # from one gradient, the optimizer's kernels give the same bits
 
 
 def choose_backends(updater: Updater) -> None:
@@ -91,7 +93,9 @@ def start_graphs(updater: Updater, batches: Callable[[], tuple[Batch, Batch]], r
     updater.graphs.recorder = recorder
 
     def compare() -> None:
-        checks.compare("the update", _two_updates(updater, first, second), eager, _REPLAY_TOLERANCE)
+        replayed = _two_updates(updater, first, second)
+        checks.compare("the optimizer's step", replayed.step, eager.step, _STEP_TOLERANCE)
+        checks.compare("the gradient", replayed.gradient, eager.gradient, _GRADIENT_TOLERANCE)
 
     if reason := checks.failure(compare):
         updater.graphs.give_up(f"a replayed update does not match an eager one ({reason})")
@@ -99,18 +103,39 @@ def start_graphs(updater: Updater, batches: Callable[[], tuple[Batch, Batch]], r
     rewind()
 
 
-def _two_updates(updater: Updater, first: Batch, second: Batch) -> list[Tensor]:
-    """What they do to the weights and to Adam's first moment, and their loss.
+class _Effects(NamedTuple):
+    step: list[Tensor]  # the change in the weights, Adam's first moment, and the half-precision weights
+    gradient: list[Tensor]  # and its loss
 
-    With graphs, the first is the warm-up and the capture. The second is all replay, and accumulates.
+
+def _two_updates(updater: Updater, first: Batch, second: Batch) -> _Effects:
+    """With graphs, the first is the warm-up and the capture. Whatever is returned comes from replays.
+
+    Adam's first step is nearly the gradient's sign, which magnifies rounding. So the steps that move the weights are
+    given a gradient that is the same in every run, and the true gradient is compared as it is.
     """
     alone = World(updater.graphs.device)  # each process checks its own card, and may come to its own verdict
-    stride = 1 + len(updater.weights.values) // _COMPARED
-    before = updater.weights.values[::stride].clone()
-    updater.optimizer.loss_scale.value.clamp_(max=SAFE_SCALE)
-    updater.update([first], alone)
-    updater.update([second, first], alone)
-    loss = updater.read_means(alone, updates=2)["loss"]
-    change = updater.weights.values[::stride] - before
-    moment = updater.optimizer.adam.moments["exp_avg"][::stride].clone()
-    return [change.cpu(), moment.cpu(), torch.tensor(loss, device="cpu")]
+    weights = updater.weights
+    optimizer = updater.optimizer
+    stride = 1 + len(weights.values) // _COMPARED
+
+    def sample(vector: Tensor) -> Tensor:
+        return vector[::stride].to("cpu", copy=True)
+
+    optimizer.restore({}, updates=0, loss_scale={"scale": SAFE_SCALE})
+    updater.accumulate([first], alone)
+    weights.gradient.copy_(weights.values)  # which is 0 in the gaps between the parameters, as a gradient must be
+    updater.step(alone)
+
+    optimizer.restore({}, updates=updater.stage.updates // 2, loss_scale={"scale": SAFE_SCALE / 2})
+    before = sample(weights.values)
+    torch.square(weights.values, out=weights.gradient)
+    updater.step(alone)
+    step = [sample(weights.values) - before, sample(optimizer.adam.moments["exp_avg"]), sample(weights.rounded).float()]
+
+    updater.forget()
+    updater.accumulate([second, first], alone)
+    gradient = sample(weights.gradient).nan_to_num(0, 0, 0)  # an overflow in both runs is no fault of a replay
+    updater.step(alone)
+    loss = updater.read_means(alone, updates=1)["loss"]
+    return _Effects(step, [gradient, torch.tensor(loss, device="cpu")])

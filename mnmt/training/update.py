@@ -48,6 +48,11 @@ class Updater:
 
     def update(self, batches: Sequence[Batch], world: World, methods: Sequence[Method] = ()) -> None:
         """Queues one update on this rank's micro-batches. One whose gradient is not finite changes no weight."""
+        self.accumulate(batches, world, methods)
+        self.step(world)
+
+    def accumulate(self, batches: Sequence[Batch], world: World, methods: Sequence[Method] = ()) -> None:
+        """The first half of an update: adds each micro-batch's gradient to `weights.gradient`."""
         # A rank that fails here must stop the others before they wait for its gradient.
         with world.together(), explaining_memory(self.stage):
             for batch in batches:
@@ -55,6 +60,9 @@ class Updater:
                     for method in methods:
                         around.enter_context(method.around_backward(batch))
                     self.graphs.run((batch.objective, batch.shape), self._accumulate, batch)
+
+    def step(self, world: World) -> None:
+        """The second half: sums that gradient over the ranks, applies it, and clears it."""
         with explaining_memory(self.stage):
             # Outside the graphs, since each rank meets new shapes, and so captures, at its own times.
             world.add_up(self.weights.gradient)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mnmt.data.batching import validation_batches
 from mnmt.data.prepared import Stream
-from mnmt.decoding.translator import Translator
+from mnmt.decoding.translator import Translator, with_current_weights
 from mnmt.devices import to_device
 from mnmt.losses import LossStats, linear_cross_entropy
 from mnmt.model.folder import Model
@@ -42,13 +42,15 @@ class Validator:
             names += self.sample.names()
         return names
 
-    def measure(self, model: Model, updater: Updater, world: World, *, update: int) -> dict[str, float]:
+    def measure(
+        self, model: Model, updater: Updater, translator: Translator, world: World, *, update: int
+    ) -> dict[str, float]:
         """Every figure, by its name in the log, for the weights as they stand. It draws no random number."""
         values = validation_losses(updater, self.streams, model, world)
         _refuse_infinite(values["loss"], update)
         if self.sample:
-            dtype = torch.float32 if model.network.device.type == "cpu" else updater.dtype  # which decodes faster
-            values |= self.sample.scores(Translator(model, dtype), world)
+            with with_current_weights(translator):
+                values |= self.sample.scores(translator, world)
         return values
 
     def check_finite(self, model: Model, updater: Updater, world: World, *, update: int) -> None:

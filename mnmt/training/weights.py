@@ -52,9 +52,9 @@ class Weights:
         self.gradient = torch.zeros_like(self.values)
 
         # The half-precision copy of the vectors' first part. It is empty in float32.
-        self._rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
-        self._rounded_gradient = torch.zeros_like(self._rounded)
-        rounded = {name: nn.Parameter(view) for name, view in self.named(self._rounded, cast).items()}
+        self.rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
+        self._rounded_gradient = torch.zeros_like(self.rounded)
+        rounded = {name: nn.Parameter(view) for name, view in self.named(self.rounded, cast).items()}
         constants = {
             name: nn.Parameter(torch.empty_like(parameters[name], dtype=dtype), requires_grad=False)
             for name in factors
@@ -96,7 +96,7 @@ class Weights:
     def cast_trained(self) -> None:
         """`cast`, where only `values` has changed."""
         if self._cast_size:
-            self._rounded.copy_(self.values[: self._cast_size])
+            self.rounded.copy_(self.values[: self._cast_size])
 
     def add_gradient(self, loss: Tensor, factor: Tensor) -> None:
         """Adds the gradient of `factor` × `loss`. Nothing is added until the whole backward has succeeded."""

@@ -57,6 +57,11 @@ def test_a_pool_that_is_not_recording_is_left_alone():
     assert (before + 1).tolist() == [2, 2, 2]
 
 
+def test_inductor_still_frees_the_workspaces_by_that_name():
+    source = (Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py").read_text()
+    assert "torch._C._cuda_clearCublasWorkspaces()" in source
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize(
     ("name", "activation"), [("none", torch.clone), ("relu", F.relu), ("gelu", F.gelu), ("swish", F.silu)]

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -14,7 +15,7 @@ from mnmt.cli.main import main
 from mnmt.training import update
 
 sys.path.append(str(Path(__file__).parents[1]))
-from emulated_graphs import Recorder
+from emulated_graphs import Card
 
 save, forward, calls = safetensors.torch.save_file, update.forward, itertools.count(1)
 
@@ -38,7 +39,7 @@ def sigterm_to_rank_1_alone(*arguments):
     return forward(*arguments)
 
 
-class FailsOnceOnRank1(Recorder):
+class FailsOnceOnRank1(graphs.Recorder):
     def capture(self, step):
         if os.environ["RANK"] == "1" and next(calls) == 3:
             raise RuntimeError("planted")
@@ -53,5 +54,6 @@ elif fault == "memory":
 elif fault == "sigterm":
     update.forward = sigterm_to_rank_1_alone
 else:
-    graphs.recorder_for = lambda _: FailsOnceOnRank1()
+    Card().install(pytest.MonkeyPatch())
+    graphs.recorder_for = FailsOnceOnRank1
 main()

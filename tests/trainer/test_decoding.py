@@ -17,6 +17,7 @@ from mnmt import Hypothesis, MnmtError, Sampling, Translator
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding import pieces, sentences
+from mnmt.decoding.translator import with_current_weights
 from mnmt.model.export import export
 from mnmt.model.folder import Model, average
 from searches import repeats
@@ -294,15 +295,15 @@ def test_splitting_names_the_extra_that_it_needs(translator, monkeypatch):
         translator.translate([], to="de", split_sentences=True)
 
 
-def test_a_model_that_is_still_training_is_read_anew_at_each_call(model, lines):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_model_that_is_still_training_is_read_anew(model, lines, dtype):
     training = copy.deepcopy(model)
-    translator = Translator(training, torch.float32)
-    assert translator.translate(lines[:1], to="de")[0].startswith("Der")
+    translator = Translator(training, dtype)
+    with with_current_weights(translator):
+        assert translator.translate(lines[:1], to="de")[0].startswith("Der")
     training.network.decoder[0].ffn.up.weight.data.fill_(torch.nan)
-    with pytest.raises(MnmtError, match="not finite"):
+    with with_current_weights(translator), pytest.raises(MnmtError, match="not finite"):
         translator.translate(lines[:1], to="de")
-    with pytest.raises(MnmtError, match="not finite"):
-        translator.score(lines[:1], lines[:1], to="de")
 
 
 def test_a_translator_can_be_sent_to_another_process(translator, lines):

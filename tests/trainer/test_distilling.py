@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import emulated_graphs
-from mnmt import MnmtError, graphs
+from mnmt import MnmtError
 from mnmt.data.vocabulary import EOS, Vocabulary
 from mnmt.model.folder import Model, read_card
 from mnmt.model.packing import Packed
@@ -71,7 +71,7 @@ def test_a_teacher_may_move_but_not_change(teacher, trained, corpus, tmp_path, m
     changed = tune(None, corpus, shutil.copytree(out, tmp_path / "changed"), *settings, *other, allow_changes=True)
     assert not torch.equal(state(changed), state(unbroken))
 
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: emulated_graphs.Recorder())
+    emulated_graphs.Card().install(monkeypatch)
     moved = shutil.copytree(teacher, tmp_path / "moved")
     assert torch.equal(state(tune(None, corpus, out, *settings, *taught_by(moved))), state(unbroken))
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import emulated_graphs
 import mnmt
 from counting import Operators
-from mnmt import MnmtError, graphs
+from mnmt import MnmtError
 from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import Model, read_card
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
@@ -221,7 +221,7 @@ def test_a_frozen_stage_with_methods_resumes_and_thaws(start, corpus, tmp_path, 
     with interrupted(monkeypatch, after=3):
         tune(start, corpus, out, *settings)
     with monkeypatch.context() as patch:
-        patch.setattr(graphs, "recorder_for", lambda _: emulated_graphs.Recorder())
+        emulated_graphs.Card().install(patch)
         stage = tune(start, corpus, out, *settings)
     assert torch.equal(state(stage), state(unbroken))
 

@@ -11,6 +11,9 @@ import emulated_graphs
 import mnmt
 from forked import run_python
 from mnmt import graphs
+from mnmt.decoding import translator
+from mnmt.decoding.search import TorchEngine
+from mnmt.model import transformer
 from mnmt.training import checkpoint, optimizer, startup, update, validation
 from mnmt_kernels.loss import backends
 from oracle import assert_near
@@ -41,10 +44,7 @@ def eager(corpus, tmp_path_factory):
 
 @pytest.fixture
 def recorder(monkeypatch):
-    """The card's own, or the emulation."""
-    own = graphs.recorder_for(torch.device(DEVICE)) or emulated_graphs.Recorder()
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: own)
-    return own
+    return emulated_graphs.recorder(monkeypatch, DEVICE)
 
 
 @pytest.fixture
@@ -128,26 +128,100 @@ def test_a_failing_capture_is_named_and_loses_nothing(corpus, tmp_path, eager, r
     assert "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("frozen", ["inputs", "dropout", "learning rate"])
-def test_a_replay_with_a_frozen_value_is_caught(corpus, tmp_path, eager, recorder, monkeypatch, capsys, frozen):
+class Checked(Exception):
+    """Ends a stage once its graphs have been checked."""
+
+
+@pytest.fixture
+def keeps_graphs(corpus, tmp_path, recorder, monkeypatch):
+    """Whether a stage with these settings passes its check of graphs."""
+    start_graphs = startup.start_graphs
+
+    def and_stop(updater, *arguments, **options):
+        start_graphs(updater, *arguments, **options)
+        raise Checked(updater.graphs.recorder is not None)
+
+    def verdict(*settings):
+        with pytest.raises(Checked) as end:
+            train(corpus, tmp_path, "stages.first.objective=crossconst", *settings)
+        return end.value.args[0]
+
+    monkeypatch.setattr(startup, "start_graphs", and_stop)
+    return verdict
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_replay_that_sums_in_another_order_passes(keeps_graphs, monkeypatch, precision):
+    """Once there are graphs, half of what attention's backward gives is one float32 ulp larger before it is rounded."""
+    if precision == "bf16" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no bfloat16")
+    attend, accumulate, noise = transformer.attend, update.Updater.accumulate, torch.zeros((), device=DEVICE)
+
+    def noisily(queries, keys_and_values, *arguments, **options):
+        wide = queries.float()
+        if wide.requires_grad:
+            wide.register_hook(lambda gradient: gradient + noise * gradient * (gradient.view(torch.int32) & 1))
+        others = None if keys_and_values is None else keys_and_values.float()
+        return attend(wide, others, *arguments, **options).to(queries.dtype)
+
+    def with_noise_in_graphs(self, *arguments):
+        noise.fill_(0 if self.graphs.recorder is None else 2**-23)
+        accumulate(self, *arguments)
+
+    monkeypatch.setattr(transformer, "attend", noisily)
+    monkeypatch.setattr(update.Updater, "accumulate", with_noise_in_graphs)
+    assert keeps_graphs(
+        f"training.precision={precision}", "model.width=64", "model.encoder_layers=3", 'training.plain=["attention"]'
+    )
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("frozen", ["tokens", "dropout", "share", "learning rate", "weights"])
+def test_a_replay_with_a_frozen_value_is_caught(keeps_graphs, monkeypatch, frozen, precision):
+    if precision == "bf16" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no bfloat16")
     copy, step, rate = graphs.Graphs._copy, update.Updater._step, optimizer.learning_rate
 
-    def all_but_the_keys(self, destination, source):
-        is_keys = source.dtype == torch.int64 and source.max() > 2**20
-        return destination if is_keys or frozen == "inputs" else copy(self, destination, source)
+    def all_but_one_kind(self, destination, source):
+        kind = "share" if source.is_floating_point() else "dropout" if source.max() > 2**20 else "tokens"
+        return destination if kind == frozen else copy(self, destination, source)
 
-    def with_the_first_rate(self, nothing):
+    def with_a_fault(self, nothing):
         with monkeypatch.context() as patch:
-            if self.graphs.recorder is not None:
+            if self.graphs.recorder is not None and frozen == "learning rate":
                 patch.setattr(optimizer, "learning_rate", lambda stage, update: rate(stage, torch.ones_like(update)))
+            if self.graphs.recorder is not None and frozen == "weights":
+                patch.setattr(self.weights, "cast_trained", lambda: None)
             step(self, nothing)
 
-    if frozen == "learning rate":
-        monkeypatch.setattr(update.Updater, "_step", with_the_first_rate)
-    else:
-        monkeypatch.setattr(graphs.Graphs, "_copy", all_but_the_keys)
+    monkeypatch.setattr(update.Updater, "_step", with_a_fault)
+    monkeypatch.setattr(graphs.Graphs, "_copy", all_but_one_kind)
+    assert not keeps_graphs(f"training.precision={precision}", f"model.dropout={0.1 * (frozen == 'dropout')}")
+
+
+def test_a_stage_that_fails_its_check_trains_eagerly(corpus, tmp_path, eager, recorder, monkeypatch, capsys):
+    monkeypatch.setattr(graphs.Graphs, "_copy", lambda self, destination, source: destination)
     assert_same(train(corpus, tmp_path), eager)
     assert capsys.readouterr().err.count("a replayed update does not match an eager one") == 2
+
+
+def test_one_engine_serves_every_validation_with_its_weights(corpus, tmp_path, recorder, monkeypatch, capsys):
+    engines = []
+    monkeypatch.setattr(
+        translator,
+        "_make_engine",
+        lambda model, _: engines.append(TorchEngine(model.network, torch.float16)) or engines[-1],
+    )
+    settings = ["training.validation.sentences=2", "training.validate_every=3", "data.max_length=20"]
+    replayed = train(corpus, tmp_path / "replayed", *settings, stages=["first"])
+    assert len(engines) == 1
+    assert "without CUDA graphs" not in capsys.readouterr().err
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: None)
+    afresh = train(corpus, tmp_path / "afresh", *settings, stages=["first"])
+    assert len(engines) > 2
+    scores = [[line["chrf"] for line in log(out / "first", "valid")] for out in (replayed, afresh)]
+    assert len(set(scores[0])) > 1
+    assert DEVICE == "cuda" or scores[0] == scores[1]
 
 
 def test_graphs_give_their_memory_to_a_new_shape_and_come_back(corpus, tmp_path, eager, recorder, monkeypatch, capsys):

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 import emulated_graphs
 import mnmt
-from mnmt import graphs
 from mnmt.data.vocabulary import EOS
 from mnmt.model.export import export
 from mnmt.model.folder import Model, read_card
@@ -87,7 +86,7 @@ def examples(monkeypatch):
 def test_a_run_that_stops_between_renewals_and_replays_graphs_equals_an_eager_unbroken_one(
     train, whole, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(graphs, "recorder_for", lambda _: emulated_graphs.Recorder())
+    emulated_graphs.Card().install(monkeypatch)
     train(tmp_path, "training.updates=2")
     train(tmp_path, allow_changes=True)
     assert "without CUDA graphs" not in capsys.readouterr().err

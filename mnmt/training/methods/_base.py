@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mnmt.data.batching import Drawn, Position
 from mnmt.data.prepared import PreparedData, Stream
+from mnmt.decoding.translator import Translator
 from mnmt.model.folder import Model
 from mnmt.training.batch import Batch
 from mnmt.training.examples import Example
@@ -43,10 +44,11 @@ class Method:
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
 
-    def attach(self, model: Model, updater: "Updater") -> None:
+    def attach(self, model: Model, updater: "Updater", translator: Translator) -> None:
         """Before anything below."""
         self.model = model
         self.updater = updater
+        self.translator = translator
 
     def start(self) -> None:
         """Once, before the stage's first update and before its first after a restart."""

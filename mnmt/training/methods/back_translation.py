@@ -7,7 +7,6 @@ with the corpus, and each translation is used once.
 """
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from torch import Tensor
 from mnmt.data.batching import Drawn, Position
 from mnmt.data.prepared import Integers, Stream, TextStream
 from mnmt.decoding.settings import Sampling, TranslationSettings
-from mnmt.decoding.translator import Translator, start_job
+from mnmt.decoding.translator import start_job, with_current_weights
 from mnmt.errors import MnmtError
 from mnmt.model.tags import ADDED_TOKENS
 from mnmt.training.examples import Example
@@ -177,17 +176,14 @@ class BackTranslation(Method):
             first = min(own[0].place for own in orders.values())
             sample = Sampling(seed=hash((self.setting.seed, *first)), top_k=self.settings.top_k)
         settings = TranslationSettings(beam=self.settings.beam, sample=sample)
-        dtype = torch.float32 if world.device.type == "cpu" else self.updater.dtype  # which decodes faster
+        batch_tokens = self.setting.stage.batch_tokens
 
         made = {}
-        with world.together():
-            job = None
+        with world.together(), with_current_weights(self.translator) as translator:
             for (language, into), start in turns[world.rank :: world.size]:
-                if job is None:  # one engine serves every turn
-                    translator = Translator(self.model, dtype)
-                    batch_tokens = self.setting.stage.batch_tokens
-                    job = start_job(translator, source=language, to=into, settings=settings, batch_tokens=batch_tokens)
-                job = dataclasses.replace(job, source=language, to=into, first_line=start, notes=[])
+                job = start_job(
+                    translator, source=language, to=into, settings=settings, batch_tokens=batch_tokens, first_line=start
+                )
                 own = orders[language, into][start : start + _LINES]
                 encoded = vocabulary.encode(job.translate([order.text for order in own]))
                 cut_short = {note.line for note in job.notes}  # most of these repeat themselves without end

@@ -9,6 +9,7 @@ import emulated_graphs
 from counting import HostReads
 from mnmt import graphs
 from mnmt.data.vocabulary import EOS
+from mnmt.decoding import search as torch_search
 from mnmt.decoding.native import native_engine
 from mnmt.decoding.search import TorchEngine
 from mnmt.model import attention
@@ -19,14 +20,15 @@ from oracle import assert_near
 from searches import assert_same_hypotheses, random_batch, random_network, search
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+EAGER_STEPS = torch_search._EAGER_STEPS
 RULES = Rules(EOS, beam=3, keep=2, length_penalty=2.0)
 
 
 class CountingRecorder:
     """The card's own, or the emulation."""
 
-    def __init__(self):
-        self.own = graphs.recorder_for(DEVICE) or emulated_graphs.Recorder()
+    def __init__(self, own):
+        self.own = own
         self.warm_up = self.own.warm_up
         self.start_afresh = self.own.start_afresh
         self.captures = 0
@@ -47,7 +49,8 @@ class CountingRecorder:
 def recorder(monkeypatch, set_threads):
     """With it, a CPU also takes the padded attention and the plain top k of a GPU."""
     set_threads(1)
-    counting = CountingRecorder()
+    counting = CountingRecorder(emulated_graphs.recorder(monkeypatch, DEVICE))
+    monkeypatch.setattr(torch_search, "_EAGER_STEPS", 1)
     monkeypatch.setattr(graphs, "recorder_for", lambda _: counting)
     monkeypatch.setattr(attention, "is_native", lambda *_: False)
     monkeypatch.setattr(reference, "best_of_rows", best.best_of_rows)
@@ -99,6 +102,16 @@ def test_the_host_reads_once_in_ten_steps_and_a_batch_of_like_shape_needs_no_cap
     assert recorder.captures == captures
     assert recorder.replays == 32
     assert reads.count == 2
+
+
+def test_only_a_shape_that_recurs_is_captured(recorder, network, monkeypatch):
+    monkeypatch.setattr(torch_search, "_EAGER_STEPS", EAGER_STEPS)
+    engine = on_device(network)
+    captures = []
+    for _ in range(4):
+        search(engine, random_batch(30, [9] * 8)._replace(banned=[EOS]), RULES, [14] * 8)
+        captures.append(recorder.captures)
+    assert captures == [1, 2, 2, 2]  # the first is the check's
 
 
 def test_a_replay_that_is_wrong_is_found_at_the_start(recorder, network, monkeypatch, capsys):
