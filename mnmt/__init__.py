@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mnmt.decoding.results import Hypothesis, PairScore
-    from mnmt.decoding.settings import Sampling
+    from mnmt.decoding.sampling import Sampling
     from mnmt.decoding.translator import Translator
     from mnmt.errors import MnmtError
     from mnmt.evaluating import evaluate
@@ -35,7 +35,7 @@ _HOMES = {
     "Hypothesis": "decoding.results",
     "MnmtError": "errors",
     "PairScore": "decoding.results",
-    "Sampling": "decoding.settings",
+    "Sampling": "decoding.sampling",
     "Translator": "decoding.translator",
     "evaluate": "evaluating",
     "load_recipe": "training.recipe",

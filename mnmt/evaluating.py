@@ -1,17 +1,19 @@
 """`mnmt.evaluate`: from models' folders to a paper's tables. It joins the recipes of runs to `mnmt.evaluation`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from mnmt import storage
 from mnmt.data.corpus import Bitext, find_bitexts
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.devices import choose_device
 from mnmt.errors import MnmtError
 from mnmt.evaluation import extras
-from mnmt.evaluation.decoder import Decoder, DecodingOptions
+from mnmt.evaluation.decoder import Decoder
 from mnmt.evaluation.metrics import Scorer
 from mnmt.evaluation.outputs import Outputs
 from mnmt.evaluation.patterns import find_files
@@ -45,8 +47,8 @@ def evaluate(
     beam: int | None = None,
     length_penalty: float | None = None,
     max_output: int | None = None,
-    no_repeat_ngram: int = 0,
-    split_sentences: bool = False,
+    no_repeat_ngram: int | None = None,
+    split_sentences: bool | None = None,
     batch_tokens: int = 2048,
     device: str | torch.device = "auto",
     precision: str = "fp32",
@@ -98,15 +100,20 @@ def evaluate(
     chosen = choose_directions(bitexts, patterns, trained=read_card(folders[0]).directions)
     tasks = read_tasks(bitexts, _translatable_by_all(systems, chosen))
     scorers = _scorers(tasks, _split_at_commas(tokenize), moses)
-    options = DecodingOptions(
-        beam=beam,
-        length_penalty=length_penalty,
-        max_output=max_output,
-        no_repeat_ngram=no_repeat_ngram,
-        split_sentences=split_sentences,
-        batch_tokens=batch_tokens,
+    if translations is not None:
+        storage.check_output_file(Path(translations).expanduser() / "translation.txt")
+    open_model = functools.partial(
+        Decoder.open,
+        chosen={
+            "beam": beam,
+            "length_penalty": length_penalty,
+            "max_output": max_output,
+            "no_repeat_ngram": no_repeat_ngram,
+            "split_sentences": split_sentences,
+        },
         device=device,
         precision=precision,
+        batch_tokens=batch_tokens,
         translations=_path(translations),
     )
     columns = []
@@ -120,7 +127,7 @@ def evaluate(
     for system in systems:
         seeds = []
         for model in system.models:
-            scores = score_tasks(Decoder.open(model, options), tasks, scorers, system.pivot, title=str(model))
+            scores = score_tasks(open_model(model), tasks, scorers, system.pivot, title=str(model))
             warn_of_cut_lines(scores, model)
             outputs.add_model(model, scores, tasks)
             seeds.append(scores)

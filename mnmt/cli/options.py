@@ -24,7 +24,7 @@ BatchTokens = Annotated[int, Option(min=1, help="Source tokens to decode at once
 MaxOutput = Annotated[
     int | None, Option(min=1, help="The most pieces in a translation.  [default: 3 x the source's + 10]")
 ]
-NoRepeatNgram = Annotated[int, Option(min=0, help="No run of this many pieces may come twice. 0 is off.")]
+NoRepeatNgram = Annotated[int | None, Option(min=0, help="No run of this many pieces may come twice.  [default: off]")]
 SplitSentences = Annotated[
-    bool, Option("--split-sentences", help="Translate each sentence of a line by itself, and join them again.")
+    bool | None, Option(help="Translate each sentence of a line by itself, and join them again.  [default: on]")
 ]

@@ -21,7 +21,7 @@ from mnmt.cli.options import (
 from mnmt.errors import MnmtError
 
 if TYPE_CHECKING:
-    from mnmt.decoding.settings import Sampling
+    from mnmt.decoding.sampling import Sampling
 
 _Output = Annotated[
     Path | None, Option(help="A file, plain or compressed, in place of standard output. It appears whole.")
@@ -32,7 +32,7 @@ def translate(
     model: ModelPath,
     to: Annotated[str, Option(help="The language to translate into.")],
     source: Annotated[
-        str | None, Option("--from", help="The input's language, for --split-sentences, mBART, NLLB and M2M100.")
+        str | None, Option("--from", help="The input's language. Only mBART, NLLB and M2M100 need it.")
     ] = None,
     file: Annotated[
         Path | None, Option("--input", help="A file, plain or compressed, in place of standard input.")
@@ -45,8 +45,8 @@ def translate(
         int | None, Option(min=1, help="Write this many translations of each line, with their scores, as JSON.")
     ] = None,
     max_output: MaxOutput = None,
-    no_repeat_ngram: NoRepeatNgram = 0,
-    split_sentences: SplitSentences = False,
+    no_repeat_ngram: NoRepeatNgram = None,
+    split_sentences: SplitSentences = None,
     sample: Annotated[bool, Option("--sample", help="Draw translations at random, in place of a search.")] = False,
     seed: Annotated[int | None, Option(help="With --sample.  [default: 0]")] = None,
     temperature: Annotated[float | None, Option(help="With --sample: divides the logits.  [default: 1]")] = None,
@@ -68,15 +68,15 @@ def translate(
     translator = Translator.load(model, device=device, precision=precision)
     settings = decoding_settings(
         translator,
-        beam,
-        length_penalty,
         n=nbest or 1,
+        beam=beam,
+        length_penalty=length_penalty,
         max_output=max_output,
         no_repeat_ngram=no_repeat_ngram,
         split_sentences=split_sentences,
         sample=sampling,
     )
-    job = start_job(translator, source=source, to=to, pivot=pivot, settings=settings, batch_tokens=batch_tokens)
+    job = start_job(translator, settings, source=source, to=to, pivot=pivot, sample=sampling, batch_tokens=batch_tokens)
     is_typed = file is None and sys.stdin.isatty()
     files.translate(job, file, output, nbest=nbest, show_progress=_has_room_for_progress(output) and not is_typed)
 
@@ -102,14 +102,14 @@ def score(
 
     _check_output(output, model, sources, targets)
     translator = Translator.load(model, device=device, precision=precision)
-    settings = decoding_settings(translator, None, length_penalty)
-    job = start_job(translator, source=source, to=to, settings=settings, batch_tokens=batch_tokens)
+    settings = decoding_settings(translator, length_penalty=length_penalty)
+    job = start_job(translator, settings, source=source, to=to, batch_tokens=batch_tokens)
     files.score(job, sources, targets, output, with_tokens=tokens, show_progress=_has_room_for_progress(output))
 
 
 def _sampling(is_wanted: bool, **options: float | None) -> "Sampling | None":
     """Of those options that were given."""
-    from mnmt.decoding.settings import Sampling
+    from mnmt.decoding.sampling import Sampling
 
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if is_wanted:

@@ -88,6 +88,11 @@ class LanguageIdentifier:
                     confused.add(language)
         return confused
 
+    def language_of(self, line: str) -> str | None:
+        """The standard code of the likeliest language, or None where there is no telling."""
+        label = self._identify(line)
+        return None if label is None else standard_code(label)
+
     def _identify_all(self, lines: Iterable[str]) -> list[str | None]:
         return [label for label in map(self._identify, lines) if label is not None]
 

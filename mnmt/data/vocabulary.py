@@ -12,8 +12,8 @@ import sentencepiece
 from numpy.typing import NDArray
 
 from mnmt import storage
-from mnmt.data.spaces import has_lossless_rules, one_line, with_tidy_rules
-from mnmt.data.spaces import tidy as tidy
+from mnmt.data.spaces import has_lossless_rules, one_line, tidy, with_tidy_rules
+from mnmt.data.spelling import Spelling
 from mnmt.data.splitters import Splitters
 from mnmt.data.vocabulary_extras import Extras, Notes, Style
 from mnmt.errors import MnmtError
@@ -162,6 +162,14 @@ class Vocabulary:
         if not tidied:
             return []
         return self.splitters.encode(tidied, target) if self.splitters else self._processor.encode(tidied)
+
+    def encode_as_taught(self, sources: Sequence[str]) -> list[list[int]]:
+        """Like `encode`, for text that a trained model is to read: canonically equal sources get the same pieces."""
+        return self._spelling.encode(sources)
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self.pieces, self.unk, self.encode)
 
     def split(self, sentences: Sequence[str], *, target: bool = False) -> list[list[str]]:
         """Like `encode`, but it gives the text of each piece, even of one that has no row."""

@@ -3,8 +3,11 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
+import itertools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -13,18 +16,20 @@ import numpy as np
 import torch
 
 from mnmt.data.batching import cut_by_tokens
-from mnmt.data.languages import standard_code
+from mnmt.data.languages import LanguageIdentifier, standard_code
+from mnmt.data.spaces import one_line
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding import pieces, sentences
 from mnmt.decoding.results import Hypothesis, PairScore
-from mnmt.decoding.settings import TranslationSettings
+from mnmt.decoding.sampling import Sampling
 from mnmt.errors import MnmtError
-from mnmt.model.folder import Model
+from mnmt.model.folder import DecodingSettings, Model
 from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
-from mnmt_kernels.decode.problem import Batch, Found, Rules, Sampling
+from mnmt_kernels.decode import problem
+from mnmt_kernels.decode.problem import Batch, Found, Rules
 
 _LARGEST_BATCH = 2**31  # tokens. No memory holds more, and numpy takes no number past 64 bits
-_BLANK = Hypothesis(text="", score=0.0, log_prob=0.0)
+_LINE_BREAK = re.compile(r"(\r?\n)")
 
 
 class Engine(Protocol):
@@ -71,8 +76,9 @@ class Job:
     banned: list[int]
     source: str | None
     to: str
-    settings: TranslationSettings
+    settings: DecodingSettings
     batch_tokens: int
+    sample: Sampling | None = None  # in place of a search
     pivot: str | None = None  # a language to go through
     name: str = "line"  # what a note calls a line
     first_line: int = 1
@@ -85,8 +91,6 @@ class Job:
         self._pivot_tag = self.model.vocabulary.tag(self.to if self.pivot is None else self.pivot)
         if self.batch_tokens < 1:
             raise MnmtError(f"batch_tokens must be at least 1, got {self.batch_tokens}")
-        if self.settings.split_sentences:
-            sentences.split("", self.source)  # a missing library is reported before any input is awaited
 
     def _find_source_tag(self) -> int:
         """A model that is told only the target's language takes any source, so only a misspelt one is refused."""
@@ -99,16 +103,17 @@ class Job:
         return self.model.vocabulary.tag(source)  # it raises
 
     def translate(self, lines: Sequence[str]) -> list[str]:
-        """The best translation of each line, or one sample."""
-        parts = []
+        """The best translation of each line, or one sample. Line breaks within a string stay where they are."""
+        parts: list[_Sentence] = []
+        layouts = []  # for each line, how many sentences each of its paragraphs has, and the break that ends it
         for number, line in enumerate(lines, self.first_line):
-            texts = sentences.split(line, self.source) if self.settings.split_sentences else [line]
-            parts += [_Sentence(number, part, text) for part, text in enumerate(texts or [""])]
+            fields = _LINE_BREAK.split(line)
+            paragraphs = list(map(self._sentences, fields[::2]))
+            parts += [_Sentence(number, *part) for part in enumerate(itertools.chain.from_iterable(paragraphs))]
+            layouts.append(zip(map(len, paragraphs), [*fields[1::2], ""], strict=True))
 
-        by_line = collections.defaultdict(list)
-        for sentence, hypotheses in zip(parts, self._through_pivot(parts, count=1), strict=True):
-            by_line[sentence.line].append(hypotheses[0].text)
-        return [sentences.join(texts) for texts in by_line.values()]
+        texts = (hypotheses[0].text for hypotheses in self._through_pivot(parts, count=1))
+        return ["".join(sentences.join(itertools.islice(texts, n)) + end for n, end in layout) for layout in layouts]
 
     def hypotheses(self, lines: Sequence[str], count: int) -> list[list[Hypothesis]]:
         """The `count` best translations of each line, or that many samples. The best is first."""
@@ -146,6 +151,30 @@ class Job:
             warnings.warn(note.message, stacklevel=3)
         self.notes.clear()
 
+    def _sentences(self, paragraph: str) -> list[str]:
+        if not self.settings.split_sentences:
+            return [paragraph]
+        return [part for each in sentences.split(paragraph, self._language_of) for part in self._fitting(each)]
+
+    def _fitting(self, sentence: str) -> list[str]:
+        """The sentence, or its parts if the model cannot take it whole."""
+        longest = self.model.network.max_length
+        is_short = sentence.isascii() and len(sentence) < longest  # no piece is shorter than a character
+        if is_short or len(sentence) < 4 or not sentences.has_words(sentence):
+            return [sentence]
+        (encoded,) = pieces.encode(self.model.vocabulary, [sentence], longest)
+        if not encoded.excess:
+            return [sentence]
+        return [part for half in sentences.halves(sentence) for part in self._fitting(half)]
+
+    def _language_of(self, text: str) -> str | None:
+        return standard_code(self.source) if self.source else self._identifier.language_of(text)
+
+    @functools.cached_property
+    def _identifier(self) -> LanguageIdentifier:
+        sources = [direction.partition("-")[0] for direction in self.model.card.directions]
+        return LanguageIdentifier({*self.model.vocabulary.languages, *sources})
+
     def _through_pivot(self, parts: list[_Sentence], count: int) -> list[list[Hypothesis]]:
         """`_search`, of the sentences' translations into the pivot if that is a third language."""
         if self.pivot is None or self._pivot_tag in (self._source_tag, self._target_tag):
@@ -158,10 +187,10 @@ class Job:
         return second._search(translated, count)
 
     def _search(self, parts: list[_Sentence], count: int) -> list[list[Hypothesis]]:
-        """Each sentence's `count` hypotheses. A blank sentence is not searched, and has one blank hypothesis."""
-        texts = [sentence.text for sentence in parts]
+        """Each sentence's `count` hypotheses. One with nothing to translate is not searched, and is its only one."""
+        texts = [sentence.text if sentences.has_words(sentence.text) else "" for sentence in parts]
         encoded = self._encode(texts, [sentence.line for sentence in parts], name=self.name, verb="translated")
-        samples = count if self.settings.sample else 1
+        samples = count if self.sample else 1
         searches = [
             _Search(i, encoded[i], self._key(sentence, sample))
             for i, sentence in enumerate(parts)
@@ -185,7 +214,10 @@ class Job:
                 results[search.sentence] += self._as_text(one, line, limit)
             waiting.subtract(lines)
             self.advance(sum(1 for line in set(lines) if waiting[line] == 0))
-        return [sorted(each, key=lambda hypothesis: -hypothesis.score) or [_BLANK] for each in results]
+        return [
+            sorted(found, key=lambda hypothesis: -hypothesis.score) or [Hypothesis(one_line(sentence.text), 0.0, 0.0)]
+            for sentence, found in zip(parts, results, strict=True)
+        ]
 
     def _as_text(self, found: Found, line: int, limit: int) -> list[Hypothesis]:
         """The hypotheses of one search, which had this limit. If that cut it short, there is a note."""
@@ -193,7 +225,7 @@ class Job:
             raise self._not_finite()
         if found.is_cut:
             longest = self.model.network.max_length
-            advice = "That is the model's max_length; split the line, or try --no-repeat-ngram if it repeats itself"
+            advice = "That is the model's max_length; try --no-repeat-ngram if it repeats itself"
             if limit < longest:
                 advice = f"--max-output, or max_output=, raises it, up to {longest}"
             message = f"translating {self.name} {line} stopped at the limit of {limit} pieces. {advice}"
@@ -237,10 +269,11 @@ class Job:
             length_penalty=settings.length_penalty,
             no_repeat=settings.no_repeat_ngram,
         )
-        if (sample := settings.sample) is None:
+        if (sample := self.sample) is None:
             return rules
         top_k = min(int(sample.top_k or 0), len(self.model.vocabulary))
-        return rules._replace(beam=1, keep=1, sampling=Sampling(float(sample.temperature), top_k, float(sample.top_p)))
+        sampling = problem.Sampling(float(sample.temperature), top_k, float(sample.top_p))
+        return rules._replace(beam=1, keep=1, sampling=sampling)
 
     def _limit(self, source_length: int) -> int:
         """The most pieces in a translation."""
@@ -248,9 +281,9 @@ class Job:
 
     def _key(self, sentence: _Sentence, sample: int) -> int:
         """32 bits that decide one sample's draws."""
-        if self.settings.sample is None:
+        if self.sample is None:
             return 0
-        identity = f"{int(self.settings.sample.seed)} {sentence.line} {sentence.part} {sample} {self._target_tag}"
+        identity = f"{int(self.sample.seed)} {sentence.line} {sentence.part} {sample} {self._target_tag}"
         return int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=4).digest(), "little")
 
     def _not_finite(self) -> MnmtError:

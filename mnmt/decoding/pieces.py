@@ -1,6 +1,7 @@
 """Text to no more pieces than a model takes, and pieces that were cut short back to whole characters."""
 
 import codecs
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,13 +24,14 @@ def encode(vocabulary: Vocabulary, texts: Sequence[str], longest: int, *, target
     """At most `longest` pieces of each text. Only the start of a huge one is read, so it takes little memory."""
     characters = _CHARACTERS_IN_A_PIECE * 2 * longest
     results = []
-    starts = vocabulary.encode([text[:characters] for text in texts], target=target)
+    to_pieces = functools.partial(vocabulary.encode, target=True) if target else vocabulary.encode_as_taught
+    starts = to_pieces([text[:characters] for text in texts])
     for text, pieces in zip(texts, starts, strict=True):
         # With as many pieces again after them, those that are kept are split as in the whole text.
         read = characters
         while read < len(text) and len(pieces) <= 2 * longest:
             read *= 2
-            (pieces,) = vocabulary.encode([text[:read]], target=target)
+            (pieces,) = to_pieces([text[:read]])
 
         if len(pieces) <= longest:
             results.append(Encoded(pieces, None))

@@ -1,19 +1,61 @@
-"""A line to its sentences, and their translations back to one line."""
+"""A text to the sentences that a model can take, and their translations back to one text."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 
-from mnmt.data.languages import standard_code
-from mnmt.errors import import_extra
+import regex
+import sentencex
 
-# The full stops, and the marks that may follow them, of Chinese and Japanese, which put no space between sentences.
-_NEEDS_NO_SPACE = tuple("。！？」』）")
+_MAY_END_INSIDE = regex.compile(r"[\p{Sentence_Terminal};…]\W*\w")  # Greek asks with a semicolon
+# sentencex never cuts within these, and a model would translate only the first sentence of a long quotation.
+_QUOTES = regex.compile(r"""[\p{Ps}\p{Pe}\p{Pi}\p{Pf}"']""")
+# What still belongs to a sentence after its full stop. French puts a space before its closing quotation mark.
+_CLOSERS = regex.compile(r"""(?:[\p{Pe}\p{Pf}]|[\p{Pi}"'](?!\w)|\s»(?!\w))*""")
+_BEFORE_A_NAME = regex.compile(r"(?<!\w)(?:(?!I)\p{Lu}|Dr|Mrs?|Ms|Prof|St)\.$")  # in any language, as in M. Dupont
+_GERMAN_ORDINAL = regex.compile(  # im 19. Jahrhundert
+    r"(?i)\b(?:[aiu]m|[aiu]ns|vom|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[dkms]?ein|ihr|unser|eur|jed|dies)(?:e[mnrs]?)?"
+    r"|\d+\.(?: (?:bis|und|oder))?) \d{1,3}\.$"
+)
+_LOWER_CASE_START = regex.compile(r"\W*\p{Ll}")
+_ADDRESS = regex.compile(r"(?i)\b(?:[a-z][a-z0-9+.-]{1,15}://|www\.)[!-~]+|[\w.+-]{1,64}@[\w-]{1,63}\.[\w.-]+")
+_BREAKS = [regex.compile(pattern) for pattern in (r"[;:]\s|[；：]", r"[,–—]\s|[，、،]", r"\s", r"\X")]
+# The marks after which Chinese and Japanese put no space.
+_NEEDS_NO_SPACE = tuple("。！？」』），、；：")
 
 
-def split(line: str, language: str | None) -> list[str]:
-    """By the rules of `language`, or by those of English if it is None or sentencex has none for it."""
-    sentencex = import_extra("sentencex", "split")
-    code = standard_code(language or "en") or "en"
-    return [sentence.strip() for sentence in sentencex.segment(code, line) if sentence.strip()]
+def has_words(text: str) -> bool:
+    """Whether there is anything to translate: a letter that is not part of a web or mail address."""
+    if "@" in text or "://" in text or "www." in text:
+        text = _ADDRESS.sub("", text)
+    return any(map(str.isalpha, text))
+
+
+def split(line: str, language_of: Callable[[str], str | None]) -> list[str]:
+    """By sentencex's rules for the line's language, or else for English. Most lines are never asked their language."""
+    if not _MAY_END_INSIDE.search(line):
+        return [line]
+    language = language_of(line) or "en"
+    is_cased = not line.islower()
+    cuts = [0]
+    for segment in sentencex.get_sentence_boundaries(language, _QUOTES.sub(" ", line))[:-1]:
+        start, sentence = segment["start_index"], segment["text"].rstrip()
+        cut = _CLOSERS.match(line, start + len(sentence)).end()
+        ending = sentence[-32:]
+        is_false = _BEFORE_A_NAME.search(ending) or (language == "de" and _GERMAN_ORDINAL.search(ending))
+        if sentence and not is_false and not (is_cased and _LOWER_CASE_START.match(line, cut)):
+            cuts.append(cut)
+    sentences = (line[start:end].strip() for start, end in itertools.pairwise([*cuts, len(line)]))
+    return [sentence for sentence in sentences if sentence] or [line]
+
+
+def halves(sentence: str) -> list[str]:
+    """Of one with 4 characters or more. It is cut near its middle, after a clause if one ends there."""
+    middle = len(sentence) // 2
+    for pattern in _BREAKS:
+        ends = [match.end() for match in pattern.finditer(sentence, middle // 2, middle + middle // 2)]
+        if cut := min(ends, key=lambda end: abs(end - middle), default=0):
+            return [sentence[:cut], sentence[cut:]]
+    raise AssertionError("a character ends somewhere")
 
 
 def join(sentences: Iterable[str]) -> str:

@@ -12,8 +12,8 @@ import torch
 from mnmt.decoding.job import Engine, Job
 from mnmt.decoding.native import native_engine
 from mnmt.decoding.results import Hypothesis, PairScore
+from mnmt.decoding.sampling import Sampling
 from mnmt.decoding.search import TorchEngine
-from mnmt.decoding.settings import Sampling, TranslationSettings
 from mnmt.devices import choose_device, choose_dtype
 from mnmt.errors import MnmtError
 from mnmt.model.folder import MAX_BEAM, DecodingSettings, Model
@@ -69,37 +69,37 @@ class Translator:
         length_penalty: float | None = None,
         batch_tokens: int = 2048,
         max_output: int | None = None,
-        no_repeat_ngram: int = 0,
+        no_repeat_ngram: int | None = None,
         sample: Sampling | None = None,
-        split_sentences: bool = False,
+        split_sentences: bool | None = None,
     ) -> list[str]:
-        """One translation for each line, in order. A blank line stays blank.
+        """One translation for each line, in order. What has no words, such as a number or a URL, is copied.
 
-        There is a warning for each line that is longer than the model takes, and for each translation that is cut.
+        There is a warning for each translation that is cut. A setting that is None is the model's own.
 
         Args:
             to: the language to translate into.
-            source: the language of the lines. mBART, NLLB and M2M100 need it, and `split_sentences` uses it.
+            source: the language of the lines. mBART, NLLB and M2M100 need it. Otherwise it is guessed, to find
+                where sentences end.
             pivot: translate into this language first.
-            beam, length_penalty: None takes the recipe's.
+            beam: how many hypotheses the search keeps. It ranks them by Σ log p / length^`length_penalty`.
             batch_tokens: source tokens to decode at once. It changes speed and memory, not the result.
-            max_output: the most pieces in a sentence's translation, up to the model's `max_length`. None is three
-                times its source's, and ten more.
+            max_output: the most pieces in a sentence's translation, up to the model's `max_length`. By default it
+                is three times its source's, and ten more.
             no_repeat_ngram: no run of this many pieces comes twice in a sentence's translation. With 0, any may.
             sample: draw the translation at random, in place of a beam search.
-            split_sentences: translate each sentence of a line by itself, and join them again. It needs the "split"
-                extra.
+            split_sentences: translate each sentence of a line by itself, and join them again. That is the default.
         """
         settings = decoding_settings(
             self,
-            beam,
-            length_penalty,
+            sample=sample,
+            beam=beam,
+            length_penalty=length_penalty,
             max_output=max_output,
             no_repeat_ngram=no_repeat_ngram,
-            sample=sample,
             split_sentences=split_sentences,
         )
-        job = start_job(self, source=source, to=to, pivot=pivot, settings=settings, batch_tokens=batch_tokens)
+        job = start_job(self, settings, source=source, to=to, pivot=pivot, sample=sample, batch_tokens=batch_tokens)
         translations = job.translate(_listed(lines, "lines"))
         job.give_warnings()
         return translations
@@ -116,18 +116,24 @@ class Translator:
         length_penalty: float | None = None,
         batch_tokens: int = 2048,
         max_output: int | None = None,
-        no_repeat_ngram: int = 0,
+        no_repeat_ngram: int | None = None,
         sample: Sampling | None = None,
     ) -> list[list[Hypothesis]]:
         """For each line, its `n` best translations or `n` samples, best first. The rest is as in `translate`.
 
-        The recipe's beam is widened to `n` if it is narrower. A blank line has one blank hypothesis. With a `pivot`,
-        the scores are those of the second translation.
+        The recipe's beam is widened to `n` if it is narrower. A line is taken whole, and one that is copied has one
+        hypothesis. With a `pivot`, the scores are those of the second translation.
         """
         settings = decoding_settings(
-            self, beam, length_penalty, n=n, max_output=max_output, no_repeat_ngram=no_repeat_ngram, sample=sample
+            self,
+            n=n,
+            sample=sample,
+            beam=beam,
+            length_penalty=length_penalty,
+            max_output=max_output,
+            no_repeat_ngram=no_repeat_ngram,
         )
-        job = start_job(self, source=source, to=to, pivot=pivot, settings=settings, batch_tokens=batch_tokens)
+        job = start_job(self, settings, source=source, to=to, pivot=pivot, sample=sample, batch_tokens=batch_tokens)
         found = job.hypotheses(_listed(lines, "lines"), int(n))
         job.give_warnings()
         return found
@@ -150,8 +156,8 @@ class Translator:
         targets = _listed(targets, "targets")
         if len(sources) != len(targets):
             raise MnmtError(f"there are {len(sources)} sources and {len(targets)} targets; they must be pairs")
-        settings = decoding_settings(self, None, length_penalty)
-        job = start_job(self, source=source, to=to, settings=settings, batch_tokens=batch_tokens)
+        settings = decoding_settings(self, length_penalty=length_penalty)
+        job = start_job(self, settings, source=source, to=to, batch_tokens=batch_tokens)
         scores = job.score(sources, targets)
         job.give_warnings()
         return scores
@@ -162,48 +168,32 @@ class Translator:
 
 
 def decoding_settings(
-    translator: Translator, beam: int | None, length_penalty: float | None, *, n: int = 1, **others: Any
-) -> TranslationSettings:
-    """The model's own settings, with `beam` and `length_penalty` in their place where they are not None.
-
-    `n` is how many hypotheses are wanted for each line, and `others` are further fields of `TranslationSettings`.
-    """
-    is_sampled = others.get("sample") is not None
-    most = MAX_SAMPLES if is_sampled else MAX_BEAM
+    translator: Translator, *, n: int = 1, sample: Sampling | None = None, **chosen: Any
+) -> DecodingSettings:
+    """The model's own settings, but for the `chosen` ones that are not None. They are to give `n` hypotheses a line."""
+    if not isinstance(sample, Sampling | None):
+        raise MnmtError(f"sample: give an mnmt.Sampling, such as Sampling(seed=1); got {sample!r}")
+    most = MAX_SAMPLES if sample else MAX_BEAM
     if not (isinstance(n, Integral) and 1 <= n <= most):
         raise MnmtError(f"the number of hypotheses must be from 1 to {most}, got {n!r}")
-    if is_sampled and beam not in (None, 1):
-        raise MnmtError(f"sampling takes the place of a beam search, so leave out the beam of {beam}")
+    if sample and chosen.get("beam") not in (None, 1):
+        raise MnmtError(f"sampling takes the place of a beam search, so leave out the beam of {chosen['beam']}")
 
     own = translator._model.card.decoding
-    if beam is None:
-        beam = 1 if is_sampled else max(own.beam, int(n))
-    if length_penalty is None:
-        length_penalty = own.length_penalty
-    settings = validate(TranslationSettings, {"beam": beam, "length_penalty": length_penalty, **others}, "decoding")
-    if not is_sampled and settings.beam < n:
-        raise MnmtError(f"a beam of {beam} cannot find {n} hypotheses; make it at least {n}, or leave it out")
+    values = own.model_dump() | {"beam": 1 if sample else max(own.beam, int(n))}
+    values |= {key: value for key, value in chosen.items() if value is not None}
+    settings = validate(DecodingSettings, values, "decoding")
+    if not sample and settings.beam < n:
+        raise MnmtError(f"a beam of {settings.beam} cannot find {n} hypotheses; make it at least {n}, or leave it out")
     return settings
 
 
-def start_job(
-    translator: Translator, *, source: str | None, to: str, settings: DecodingSettings, batch_tokens: int, **others: Any
-) -> Job:
-    """For callers that report progress, or work through a file in parts. `others` are further fields of `Job`."""
-    if not isinstance(settings, TranslationSettings):
-        settings = TranslationSettings(beam=settings.beam, length_penalty=settings.length_penalty)
+def start_job(translator: Translator, settings: DecodingSettings, **fields: Any) -> Job:
+    """For callers that report progress, or work through a file in parts. `fields` are the other fields of `Job`."""
     if translator._engine is None:
         translator._engine = _make_engine(translator._model, translator._dtype)
     return Job(
-        model=translator._model,
-        engine=translator._engine,
-        dtype=translator._dtype,
-        banned=translator._banned,
-        source=source,
-        to=to,
-        settings=settings,
-        batch_tokens=batch_tokens,
-        **others,
+        translator._model, translator._engine, translator._dtype, translator._banned, settings=settings, **fields
     )
 
 

@@ -30,7 +30,6 @@ _EXTRAS = {
     "ja": ["MeCab"],
     "ko": ["mecab_ko"],
     "parquet": ["pyarrow"],
-    "split": ["sentencex"],
 }
 _AMPERE = 8  # the first major version with bfloat16 arithmetic
 

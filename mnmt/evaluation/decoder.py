@@ -1,35 +1,15 @@
 """A model with its decoding settings, which translates no text twice."""
 
-import dataclasses
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from mnmt import storage
 from mnmt.data.text import digest
 from mnmt.decoding.translator import Translator, decoding_settings, device_of, knows_source, precision_of, start_job
 from mnmt.evaluation.saved import FOLDER, SavedTranslations, Translation
 from mnmt.model.folder import DecodingSettings, model_files
-
-
-@dataclasses.dataclass(frozen=True)
-class DecodingOptions:
-    """What the user asks of every model. A beam or length penalty that is None is each model's own."""
-
-    beam: int | None
-    length_penalty: float | None
-    max_output: int | None
-    no_repeat_ngram: int
-    split_sentences: bool
-    batch_tokens: int
-    device: str | torch.device
-    precision: str
-    translations: Path | None  # where to save them, if not in each model's folder
-
-    def __post_init__(self) -> None:
-        if self.translations is not None:
-            storage.check_output_file(self.translations / "translation.txt")
 
 
 class Decoder:
@@ -51,27 +31,32 @@ class Decoder:
         self._done: dict[object, Translation] = {}  # a multi-way set asks for the pivot's lines many times
 
     @classmethod
-    def open(cls, model: Path, options: DecodingOptions) -> "Decoder":
-        """Loads a model's folder, with the translations that were saved for exactly this model and these options."""
-        translator, digests = _load(model, options)
-        settings = decoding_settings(
-            translator,
-            options.beam,
-            options.length_penalty,
-            max_output=options.max_output,
-            no_repeat_ngram=options.no_repeat_ngram,
-            split_sentences=options.split_sentences,
-        )
+    def open(
+        cls,
+        model: Path,
+        chosen: Mapping[str, object],
+        *,
+        device: str | torch.device,
+        precision: str,
+        batch_tokens: int,
+        translations: Path | None,
+    ) -> "Decoder":
+        """Loads a model's folder, with the translations that were saved for exactly this model and these settings.
+
+        `chosen` overrides the model's decoding settings. `translations` is where to save, if not in the model's folder.
+        """
+        translator, digests = _load(model, device, precision)
+        settings = decoding_settings(translator, n=1, sample=None, **chosen)
         made_with: dict[str, object] = {
             "model": digests,
-            "decoding": settings.model_dump(mode="json"),
+            "decoding": settings.in_use(),
             "precision": precision_of(translator),
             "device": device_of(translator).type,
         }
         if precision_of(translator) != "fp32":  # a line's neighbours in its batch can then change it
-            made_with["batch_tokens"] = options.batch_tokens
-        saved = SavedTranslations(options.translations or model / FOLDER, made_with)
-        return cls(translator, settings, batch_tokens=options.batch_tokens, saved=saved)
+            made_with["batch_tokens"] = batch_tokens
+        saved = SavedTranslations(translations or model / FOLDER, made_with)
+        return cls(translator, settings, batch_tokens=batch_tokens, saved=saved)
 
     def translate(self, lines: list[str], source: str, target: str) -> Translation:
         """A saved translation repeats the warnings that decoding gave."""
@@ -91,13 +76,13 @@ class Decoder:
     def _decode(self, lines: list[str], source: str, target: str) -> Translation:
         job = start_job(
             self.translator,
+            self.settings,
             source=source if knows_source(self.translator, source) else None,
             to=target,
-            settings=self.settings,
             batch_tokens=self._batch_tokens,
             name=f"{source}-{target}, line",
         )
-        output = job.translate(lines)
+        output = job.translate([line.replace("\n", " ") for line in lines])  # a table's cell may have several
         notes = sorted(set(job.notes))
         return Translation(
             lines=output,
@@ -106,11 +91,11 @@ class Decoder:
         )
 
 
-def _load(model: Path, options: DecodingOptions) -> tuple[Translator, dict[str, str]]:
+def _load(model: Path, device: str | torch.device, precision: str) -> tuple[Translator, dict[str, str]]:
     """The model, and the digest of each of its files. A stage that is still training may replace them at any time."""
     while True:
         digests = _digests(model)
-        translator = Translator.load(model, device=options.device, precision=options.precision)
+        translator = Translator.load(model, device=device, precision=precision)
         if _digests(model) == digests:
             return translator, digests
 

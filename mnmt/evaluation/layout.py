@@ -46,6 +46,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
     if any(result.wrong_language.mean is None for result in comparison.results):
         yield "A dash stands where the language identifier cannot tell. Averages leave those directions out."
     yield from dict.fromkeys(extra.note for extra in comparison.extras if extra.note)
+    yield from _blank_notes(first)
     yield from _decoding_notes(comparison.systems)
     yield from _signatures(first)
 
@@ -69,6 +70,17 @@ def _comparison_notes(systems: Sequence[Scored], baseline: str | None) -> Iterat
             yield f"The zero-shot directions of {system.name} are translated into {system.pivot} first."
         if any([score.supervised for score in scores.directions] != grouping for scores in seeds):
             yield f"The groups are those of {systems[0].system.name}; {system.name} was trained on other directions."
+
+
+def _blank_notes(scores: Scores) -> Iterator[str]:
+    """sacreBLEU alone would keep those lines, and so give other scores."""
+    for name in dict.fromkeys(score.test_set for score in scores.directions if score.blank):
+        counts = [
+            f"{score.blank:,} of {score.blank + score.sentences:,} in {score.source}→{score.target}"
+            for score in scores.directions
+            if score.blank and score.test_set == name
+        ]
+        yield f"Lines of {name} whose source or reference is blank are not scored: {', '.join(counts)}."
 
 
 def _decoding_notes(systems: Sequence[Scored]) -> Iterator[str]:

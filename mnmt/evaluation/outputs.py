@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mnmt import storage
-from mnmt.decoding.settings import TranslationSettings
 from mnmt.errors import MnmtError
 from mnmt.evaluation.report import Evaluation, format_of
 from mnmt.evaluation.results import Comparison
 from mnmt.evaluation.scores import Scores
 from mnmt.evaluation.sets import Task, json_digest
+from mnmt.model.folder import DecodingSettings
+
+_UNSAID = {("beam", 5), ("length_penalty", 1.0)}  # a stored digest leaves these out
 
 
 class Outputs:
@@ -76,7 +78,7 @@ def _measurement(scores: Scores) -> str:
         [each.test_set, each.source, each.target, each.text_digest, _without_version(each.bleu_signature)]
         for each in scores.directions
     ]
-    decoding = scores.decoding.model_dump(exclude_defaults=True)  # so that a later release may add a setting
+    decoding = {key: value for key, value in scores.decoding.in_use().items() if (key, value) not in _UNSAID}
     return json_digest([directions, decoding, scores.pivot, scores.precision])
 
 
@@ -109,7 +111,7 @@ def _described(content: dict[str, Any]) -> list[Any]:
         [each["source"], each["target"], each["sentences"], _without_version(each["bleu_signature"])]
         for each in content["directions"]
     ]
-    decoding = TranslationSettings(**{key: content[key] for key in TranslationSettings.model_fields if key in content})
+    decoding = {key: content[key] for key in DecodingSettings.model_fields if key in content}
     return [directions, sorted(content["files"]), decoding, content["pivot"], content.get("precision", "fp32")]
 
 

@@ -31,6 +31,7 @@ class DirectionScore:
     supervised: bool
     pivoted: bool
     sentences: int
+    blank: int  # lines that are not scored, since only their source or only their reference is blank
     bleu: float
     chrf: float
     wrong_language: float | None  # percent of the output
@@ -58,8 +59,9 @@ class Scores:
 
     def described(self) -> str:
         """How the translations were decoded: the beam, its length penalty, and whatever else is not the default."""
-        settings = {"beam": self.decoding.beam, "length_penalty": self.decoding.length_penalty}
-        settings |= self.decoding.model_dump(exclude_defaults=True)
+        settings = self.decoding.in_use()
+        if not settings.pop("split_sentences", False):
+            settings["whole_lines"] = True
         parts = [(name if value is True else f"{name} {value}").replace("_", " ") for name, value in settings.items()]
         if self.precision != "fp32":
             parts.append(self.precision)
@@ -78,7 +80,7 @@ class Scores:
     def as_json(self) -> dict[str, Any]:
         """The decoding settings, the averages and every direction, as plain values."""
         return {
-            **self.decoding.model_dump(),
+            **self.decoding.in_use(),
             "precision": self.precision,
             "pivot": self.pivot,
             **self._averages(None),
@@ -164,8 +166,8 @@ def _score(decoder: Decoder, task: Task, scorer: Scorer, judge: _LanguageJudge, 
     else:
         translation = decoder.translate(task.lines, task.source, task.target)
         cut_lines = translation.cut_lines
-    output = task.sentences(translation.lines)
     references = task.sentences(task.references)
+    output = _in_the_form_of(references, task.sentences(translation.lines))
     bleu = scorer.bleu(output, references)
     chrf = scorer.chrf(output, references)
     _warn_of_unicode_forms(task, scorer, output, chrf.score)
@@ -176,6 +178,7 @@ def _score(decoder: Decoder, task: Task, scorer: Scorer, judge: _LanguageJudge, 
         supervised=supervised,
         pivoted=pivoted,
         sentences=len(output),
+        blank=task.half_blank,
         bleu=bleu.score,
         chrf=chrf.score,
         wrong_language=judge.wrong_share(output, task.target),
@@ -189,8 +192,17 @@ def _score(decoder: Decoder, task: Task, scorer: Scorer, judge: _LanguageJudge, 
     )
 
 
+def _in_the_form_of(references: list[str], output: list[str]) -> list[str]:
+    """To sacreBLEU, é is not e with a combining accent. The references stay as they are, so scores compare."""
+    text = "\n".join(references)
+    for form in ("NFC", "NFD"):
+        if unicodedata.is_normalized(form, text):
+            return [unicodedata.normalize(form, line) for line in output]
+    return output
+
+
 def _warn_of_unicode_forms(task: Task, scorer: Scorer, output: list[str], chrf: float) -> None:
-    """To sacreBLEU, é is not e with a combining accent. The scores stay sacreBLEU's, so the user must be told."""
+    """For references that are in no one form, which no output can match."""
     references = task.sentences(task.references)
     text = "\n".join([*output, *references])
     if unicodedata.is_normalized("NFC", text) or unicodedata.is_normalized("NFD", text):
@@ -198,8 +210,8 @@ def _warn_of_unicode_forms(task: Task, scorer: Scorer, output: list[str], chrf: 
     composed = scorer.chrf(_composed(output), _composed(references)).score
     if composed - chrf >= _VISIBLE:
         warnings.warn(
-            f"{task.direction} of {task.test_set}: the output and the references are in different Unicode forms. With "
-            f"both in NFC, chrF would be {composed:.1f}, not {chrf:.1f}. Save the test set in the training text's form",
+            f"{task.direction} of {task.test_set}: the references mix Unicode forms, which no output matches. With "
+            f"both in NFC, chrF would be {composed:.1f}, not {chrf:.1f}. Save the test set in NFC",
             stacklevel=2,
         )
 

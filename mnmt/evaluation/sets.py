@@ -34,9 +34,15 @@ class Task:
         return f"{self.source}-{self.target}"
 
     def sentences(self, aligned: Sequence[str]) -> list[str]:
-        """Of lines that are aligned with these, the ones to score. A pair that is blank on both sides is none."""
+        """Of lines that are aligned with these, the ones to score. A pair with a blank side is none."""
         rows = zip(aligned, self.lines, self.references, strict=True)
-        return [text for text, line, reference in rows if line.strip() or reference.strip()]
+        return [text for text, line, reference in rows if line.strip() and reference.strip()]
+
+    @property
+    def half_blank(self) -> int:
+        """How many pairs are blank on one side. Those that are blank on both only lay the text out."""
+        pairs = zip(self.lines, self.references, strict=True)
+        return sum(bool(line.strip()) != bool(reference.strip()) for line, reference in pairs)
 
     def digest(self) -> str:
         """The same for the same sentences, wherever they are and however they were saved."""
@@ -150,8 +156,8 @@ def _without_languages(bitext: Bitext) -> Path:
 
 def _read(bitext: Bitext) -> Iterator[Task]:
     pairs = list(bitext)
-    if not any(side.strip() for pair in pairs for side in pair):
-        raise MnmtError(f"there is no sentence in {' and '.join(map(str, bitext.paths))}")
+    if not any(first.strip() and second.strip() for first, second in pairs):
+        raise MnmtError(f"there is no sentence with its translation in {' and '.join(map(str, bitext.paths))}")
     text = {bitext.first: [pair[0] for pair in pairs], bitext.second: [pair[1] for pair in pairs]}
     for direction in _directions(bitext):
         source, target = direction.split("-")

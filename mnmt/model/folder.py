@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import Field, PositiveInt
@@ -23,10 +24,17 @@ MAX_BEAM = 64
 
 
 class DecodingSettings(Settings):
-    """Beam search keeps `beam` hypotheses, and scores each by Σ log p / length^`length_penalty`."""
+    """How a model is decoded. Its card has its own, which a call may override. `Translator.translate` explains them."""
 
     beam: int = Field(default=5, ge=1, le=MAX_BEAM)
     length_penalty: float = Field(default=1.0, ge=0, le=10)
+    max_output: PositiveInt | None = None
+    no_repeat_ngram: int = Field(default=0, ge=0, lt=2**31)
+    split_sentences: bool = True
+
+    def in_use(self) -> dict[str, Any]:
+        """For a record of how text was decoded. It leaves out what is off, so a new setting changes no old record."""
+        return {key: value for key, value in self.model_dump().items() if value or key == "length_penalty"}
 
 
 class Card(Settings):

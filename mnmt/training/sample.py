@@ -80,7 +80,10 @@ class Sample:
             for row in range(world.rank, len(directions), world.size):
                 direction = directions[row]
                 sources = self.lines[direction].sources
-                output = translator.translate(sources, source=direction.source, to=direction.target, beam=self.beam)
+                # Whole, as the model is trained on them.
+                output = translator.translate(
+                    sources, source=direction.source, to=direction.target, beam=self.beam, split_sentences=False
+                )
                 table[row] = table.new_tensor(self._score(direction, output))
         rows: list[Any] = world.total(table)
         return self._named(dict(zip(directions, rows, strict=True)))

@@ -88,7 +88,8 @@ def test_the_baseline_marks_real_differences_in_every_format():
     shutil.copytree("seed1/first", "same")
     shutil.copytree("seed1/first", "other")
     card = Path("other/model.json")
-    card.write_text(card.read_text().replace('"max_length": 40', '"max_length": 4'))  # which cuts every sentence
+    cutting = card.read_text().replace('"max_length": 40', '"max_length": 4')
+    card.write_text(cutting.replace('"split_sentences": true', '"split_sentences": false'))
     arguments = "seed1/first same '+cut & 50%=other' --baseline seed1/first --directions de-en"
     with pytest.warns(UserWarning, match="only the first 4"):
         printed = command(f"{arguments} --format csv --json c.json --output t.md --output t.tex --output t.txt")

@@ -3,7 +3,6 @@
 import random
 import sys
 import unicodedata
-import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -129,10 +128,15 @@ def test_a_copied_source_in_an_unseen_language_is_not_taken_for_its_neighbour():
     assert wrong_shares(["en", "de"], "nl", DUTCH, {"de": GERMAN})[0] == {"de": 50}
 
 
-def test_references_in_another_unicode_form_than_the_output_are_warned_of():
-    decomposed = [unicodedata.normalize("NFD", line) for line in PORTUGUESE]
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("forms", [("NFC", "NFD"), ("NFD", "NFC"), ("NFD", "NFD")], ids=str)
+def test_the_output_is_scored_in_the_unicode_form_of_the_references(forms):
+    output, references = ([unicodedata.normalize(form, line) for line in PORTUGUESE] for form in forms)
+    _, scores = wrong_shares(["en", "pt"], "en", output, {"pt": references})
+    assert scores.directions[0].chrf == 100
+
+
+def test_references_that_mix_unicode_forms_are_warned_of():
+    mixed = [f"{line} {unicodedata.normalize('NFD', line)}" for line in PORTUGUESE]
     with pytest.warns(UserWarning, match=r"en-pt of test: .* With both in NFC, chrF would be 100\.0, not \d\d\."):
-        wrong_shares(["en", "pt"], "en", PORTUGUESE[::-1], {"pt": decomposed[::-1]})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        wrong_shares(["en", "pt"], "en", decomposed[::-1], {"pt": decomposed[::-1]})
+        wrong_shares(["en", "pt"], "en", [f"{line} {line}" for line in PORTUGUESE], {"pt": mixed})

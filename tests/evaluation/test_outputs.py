@@ -59,7 +59,7 @@ def test_a_different_measurement_never_replaces_another():
         {"precision": "int8"},
         {"max_output": 30},
         {"no_repeat_ngram": 4},
-        {"split_sentences": True},
+        {"split_sentences": False},
         {"directions": "fr-de"},
         {"pivot": "en"},
     ]
@@ -90,14 +90,15 @@ def test_scores_from_the_first_release_are_replaced_only_by_their_like():
     assert scores_file(beam=1) != usual
     assert scores_file(moses=True) != usual
     assert scores_file(max_output=30) != usual
+    assert scores_file() != usual  # it took each line whole
     assert stored(usual) == old
-    assert scores_file() == usual
+    assert scores_file(split_sentences=False) == usual
 
 
 def test_translations_scores_and_comparison_v1(decoded):
     model = shutil.copytree(RELEASED, Path("model"))
     shutil.copytree(STORED, model, dirs_exist_ok=True)
-    options = {"files": "model/test.{lang}", "directions": "en-de", "device": "cpu"}
+    options = {"files": "model/test.{lang}", "directions": "en-de", "device": "cpu", "split_sentences": False}
     assert mnmt.evaluate(model, **options).files == [model / "scores.json"]  # it is still the same measurement
     mnmt.evaluate(["a=model", "b=model"], baseline="a", json="again.json", **options)
     assert not decoded
@@ -217,7 +218,7 @@ def test_a_saved_translation_repeats_its_warnings(decoded):
     write_lines("long.fr", ["", "Le chien."])
     for _ in range(2):
         with pytest.warns(UserWarning, match=r"de-fr, line 2 .* only the first 40"):
-            scores_file(files="long.{lang}")
+            scores_file(files="long.{lang}", split_sentences=False)
     assert decoded == ["de-fr"]
 
 
@@ -233,10 +234,24 @@ def test_cut_translations_get_one_warning_whose_advice_works(decoded):
     assert [each["cut_lines"] for each in stored("s.json")["directions"]] == [[], []]
 
 
-def test_two_sentences_on_a_line_can_be_split():
+def test_what_is_scored_is_what_translate_writes():
     sentences = lines_of("text/test.en")[:2]
     write_lines("two.en", [" ".join(sentences)])
     write_lines("two.de", [" ".join(Translator.load(MODEL).translate(sentences, to="de"))])
-    printed = command(f"{MODEL} --files 'two.{{lang}}' --directions en-de --split-sentences --json s.json")
+    printed = command(f"{MODEL} --files 'two.{{lang}}' --directions en-de --json s.json")
     assert stored("s.json")["supervised"]["chrf"] == 100
-    assert "length penalty 1.0, split sentences\n" in printed
+    assert "length penalty 1.0\n" in printed
+    printed = command(f"{MODEL} --files 'two.{{lang}}' --directions en-de --no-split-sentences --json s.json")
+    assert stored("s.json")["supervised"]["chrf"] < 100
+    assert "length penalty 1.0, whole lines\n" in printed
+
+
+def test_a_line_whose_source_or_reference_is_blank_is_left_out_and_counted():
+    sources = lines_of("text/test.en")[:6]
+    perfect = Translator.load(MODEL).translate(sources, to="de")
+    write_lines("gaps.en", [*sources[:5], "", ""])
+    write_lines("gaps.de", ["", " ", *perfect[2:], ""])
+    printed = command(f"{MODEL} --files 'gaps.{{lang}}' --directions en-de --json s.json")
+    (scores,) = stored("s.json")["directions"]
+    assert (scores["chrf"], scores["sentences"], scores["blank"]) == (100, 3, 3)
+    assert "is blank are not scored: 3 of 6 in en→de." in printed

@@ -160,7 +160,7 @@ def test_the_tokenizer_can_be_set():
         ("--files 'text/news.{lang}' --valid", "takes no --recipe or --valid"),
         ("--files 'text/lost.{lang}'", "must name a file for two or more of de, en, fr"),
         ("--files text/news.en", r"with \{lang\} for the language"),
-        ("--files 'empty.{lang}' --directions en-de", r"no sentence in empty\.de and empty\.en"),
+        ("--files 'empty.{lang}' --directions en-de", r"no sentence with its translation in empty\.de and empty\.en"),
         ("--files 'short.{lang}' --directions en-de", r"short\.de has 1 lines, but short\.en has 2"),
         ("--tokenize 14b", "the tokenizers are none, zh, 13a"),
         ("--tokenize th=char", "the target languages are de, en, fr"),

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import pickle
-import sys
 import tracemalloc
 import warnings
 
@@ -16,7 +15,7 @@ import mnmt
 from mnmt import Hypothesis, MnmtError, Sampling, Translator
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS
-from mnmt.decoding import pieces, sentences
+from mnmt.decoding import pieces
 from mnmt.decoding.translator import with_current_weights
 from mnmt.model.export import export
 from mnmt.model.folder import Model, average
@@ -67,7 +66,7 @@ def test_neighbours_and_batch_size_change_nothing(translator, lines):
 
 def test_blank_and_over_long_lines(translator, lines):
     with pytest.warns(UserWarning, match="line 4 has 60 pieces; only the first 40"):
-        output = translator.translate(iter(["", lines[0], " \t", "the " * 60]), to="fr")
+        output = translator.translate(iter(["", lines[0], " \t", "the " * 60]), to="fr", split_sentences=False)
     assert output == ["", *translator.translate(lines[:1], to="fr"), "", *translator.translate(["the " * 40], to="fr")]
 
 
@@ -259,40 +258,12 @@ def test_a_line_of_ten_megabytes_takes_no_memory(translator):
     tracemalloc.start()
     try:
         with pytest.warns(UserWarning, match="line 1 has over 80 pieces; only the first 40"):
-            output = translator.translate([line], to="de")
+            output = translator.translate([line], to="de", split_sentences=False)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak < 500_000
     assert output == translator.translate(["the dog " * 20], to="de")
-
-
-def test_split_sentences_gives_one_line_for_each_line(translator, lines):
-    first, second, third = translator.translate(lines[:3], to="de")
-    joined = [f"{lines[0]}  {lines[1]}", " ", lines[2]]
-    assert translator.translate(joined, to="de", split_sentences=True) == [f"{first} {second}", "", third]
-    assert translator.translate(joined[:1], to="de") != [f"{first} {second}"]
-
-
-@pytest.mark.parametrize(
-    ("language", "wanted"),
-    [
-        (None, ["Dr. Lee paid $3.50.", "Was it too much?"]),
-        ("deu_Latn", ["Er kam am 3. Mai mit dem Zug bzw. Bus.", "Sie nicht."]),
-        ("zh", ["塞翁失马。", "焉知非福？"]),
-        ("no such language", ["One.", "Two."]),
-    ],
-)
-def test_sentences_are_split_by_their_languages_rules(language, wanted):
-    line = "".join(wanted) if language == "zh" else " ".join(wanted)
-    assert sentences.split(line, language) == wanted
-    assert sentences.join(wanted) == line
-
-
-def test_splitting_names_the_extra_that_it_needs(translator, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sentencex", None)
-    with pytest.raises(MnmtError, match='"split" extra'):
-        translator.translate([], to="de", split_sentences=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -50,7 +50,7 @@ def mnmt(command, *flags, piped=None):
     [
         ("--max-output 3", {"max_output": 3}),
         ("--no-repeat-ngram 1", {"no_repeat_ngram": 1}),
-        ("--split-sentences --from en", {"split_sentences": True}),
+        ("--no-split-sentences", {"split_sentences": False}),
         ("--sample", {"sample": Sampling()}),
         ("--sample --seed 3 --temperature 2 --top-k 9 --top-p 0.9", {"sample": Sampling(3, 2, 9, 0.9)}),
     ],

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from mnmt.data.batching import Drawn, Position
 from mnmt.data.prepared import Integers, Stream, TextStream
-from mnmt.decoding.settings import Sampling, TranslationSettings
+from mnmt.decoding.sampling import Sampling
 from mnmt.decoding.translator import start_job, with_current_weights
 from mnmt.errors import MnmtError
+from mnmt.model.folder import DecodingSettings
 from mnmt.model.tags import ADDED_TOKENS
 from mnmt.training.examples import Example
 from mnmt.training.methods._base import Method, Setting
@@ -175,14 +176,20 @@ class BackTranslation(Method):
         if self.settings.top_k and orders:
             first = min(own[0].place for own in orders.values())
             sample = Sampling(seed=hash((self.setting.seed, *first)), top_k=self.settings.top_k)
-        settings = TranslationSettings(beam=self.settings.beam, sample=sample)
+        settings = DecodingSettings(beam=self.settings.beam, split_sentences=False)
         batch_tokens = self.setting.stage.batch_tokens
 
         made = {}
         with world.together(), with_current_weights(self.translator) as translator:
             for (language, into), start in turns[world.rank :: world.size]:
                 job = start_job(
-                    translator, source=language, to=into, settings=settings, batch_tokens=batch_tokens, first_line=start
+                    translator,
+                    settings,
+                    source=language,
+                    to=into,
+                    sample=sample,
+                    batch_tokens=batch_tokens,
+                    first_line=start,
                 )
                 own = orders[language, into][start : start + _LINES]
                 encoded = vocabulary.encode(job.translate([order.text for order in own]))

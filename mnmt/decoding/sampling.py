@@ -1,15 +1,9 @@
-"""Everything that a user can choose about a translation."""
+"""The settings of drawing a translation at random."""
 
 import dataclasses
 from numbers import Integral
-from typing import Any
-
-from pydantic import Field, model_serializer
 
 from mnmt.errors import MnmtError
-from mnmt.model.folder import DecodingSettings
-
-_LARGEST = 2**31 - 1  # of the counts that the kernels take
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,17 +31,3 @@ class Sampling:
             raise MnmtError(f"top_k must be a whole number from 1, got {self.top_k!r}")
         if not 0 < self.top_p <= 1:
             raise MnmtError(f"top_p must be above 0 and at most 1, got {self.top_p}")
-
-
-class TranslationSettings(DecodingSettings):
-    """A model's own settings, and those that only a call can give. `Translator.translate` describes them."""
-
-    max_output: int | None = Field(default=None, ge=1)
-    no_repeat_ngram: int = Field(default=0, ge=0, le=_LARGEST)
-    split_sentences: bool = False
-    sample: Sampling | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, serialize: Any) -> dict[str, Any]:
-        """A setting that is off is left out, so the dump of a plain search is that of its `DecodingSettings`."""
-        return {key: value for key, value in serialize(self).items() if value or key in DecodingSettings.model_fields}
