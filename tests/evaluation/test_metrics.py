@@ -137,6 +137,6 @@ def test_the_output_is_scored_in_the_unicode_form_of_the_references(forms):
 
 
 def test_references_that_mix_unicode_forms_are_warned_of():
-    mixed = [f"{line} {unicodedata.normalize('NFD', line)}" for line in PORTUGUESE]
+    mixed = [PORTUGUESE[1], unicodedata.normalize("NFD", PORTUGUESE[1])]
     with pytest.warns(UserWarning, match=r"en-pt of test: .* With both in NFC, chrF would be 100\.0, not \d\d\."):
-        wrong_shares(["en", "pt"], "en", [f"{line} {line}" for line in PORTUGUESE], {"pt": mixed})
+        wrong_shares(["en", "pt"], "en", mixed[::-1], {"pt": mixed})
