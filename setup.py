@@ -85,7 +85,7 @@ else:
     print("mnmt: found no nvcc, so mining on a GPU will use plain torch. Set CUDA_HOME to build it.", file=sys.stderr)
 
 setup(
-    packages=[*find_packages(include=["mnmt", "mnmt.*"]), "mnmt.recipes", *find_packages("kernels")],
+    packages=[*find_packages(include=["mnmt", "mnmt.*"]), *find_packages("kernels")],
     package_dir={"mnmt": "mnmt", "mnmt_kernels": "kernels/mnmt_kernels"},
     package_data={"": ["py.typed", "*.pyi"], "mnmt.recipes": ["*.toml"]},
     ext_modules=modules,

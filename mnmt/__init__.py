@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mnmt.decoding.translator import Translator
     from mnmt.errors import MnmtError
     from mnmt.evaluating import evaluate
-    from mnmt.training.recipe import load_recipe
+    from mnmt.training.recipe_file import load_recipe
     from mnmt.training.run import prepare, train
 
 __version__ = "0.1.0"
@@ -38,7 +38,7 @@ _HOMES = {
     "Sampling": "decoding.sampling",
     "Translator": "decoding.translator",
     "evaluate": "evaluating",
-    "load_recipe": "training.recipe",
+    "load_recipe": "training.recipe_file",
     "prepare": "training.run",
     "train": "training.run",
 }

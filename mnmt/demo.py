@@ -12,13 +12,12 @@ from mnmt.decoding.translator import Translator
 from mnmt.errors import MnmtError
 from mnmt.evaluation.scores import Scores, evaluate
 from mnmt.terminal import console
-from mnmt.training import run, run_folder
-from mnmt.training.recipe import parse_recipe
+from mnmt.training import run
+from mnmt.training.folder import RunFolder
+from mnmt.training.recipe_file import load_recipe, parse_recipe
 
 RECIPE = """\
 # Written by `mnmt demo`, for its toy corpus. Only the directions from and into English are trained.
-version = {version}
-
 [data]
 folder = {folder}
 vocab_size = 1000
@@ -44,16 +43,14 @@ save_every = 300
 log_every = 300
 
 [stages.pretrained]
-updates = {pretrained_updates}
+updates = 400
 
 [stages.final]
 start_from = "pretrained"
 objective = "crossconst"
 alpha = 0.5
-updates = {final_updates}
+updates = 500
 """
-_CURRENT = {"version": 2, "pretrained_updates": 400, "final_updates": 500}
-_FIRST = {"version": 1, "pretrained_updates": 600, "final_updates": 900}  # a run that began with these resumes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,25 +71,24 @@ class Demo:
     after: Outcome
 
 
-def _began_as_first(out: Path) -> bool:
-    """A stored recipe has no version, but only version 1 sets no limit on the vocabulary's memory."""
-    return (out / run_folder.FILE_NAME).exists() and run_folder.read_recipe(out).data.vocab_memory is None
-
-
 def run_demo(out: Path, device: str) -> Demo:
     """Writes the corpus into `out`, trains there, and scores both stages. Called again, it resumes."""
     corpus = out / "corpus"
     quoted = json.dumps(str(corpus.absolute()), ensure_ascii=False)
-    text = RECIPE.format(folder=quoted, **(_FIRST if _began_as_first(out) else _CURRENT))
-    recipe = parse_recipe(text, [], "the demo's recipe")
-    run_folder.claim(recipe, out)
-    if run_folder.read_recipe(out).data.train != recipe.data.train:
+    text = RECIPE.format(folder=quoted)
+    own = corpus / "recipe.toml"  # a demo that has begun goes on with the recipe that it wrote
+    recipe = (
+        load_recipe(own, [f"data.folder={quoted}"]) if own.exists() else parse_recipe(text, [], "the demo's recipe")
+    )
+    folder = RunFolder(out)
+    folder.claim(recipe)
+    if folder.recipe().data.train != recipe.data.train:
         raise MnmtError(f"{out} holds another run; choose another output folder")
     if not corpus.exists():
         with storage.replacing(corpus) as partial:
             partial.mkdir()
             write_toy_corpus(partial, {"train": 10_000, "valid": 100, "test": 200})
-            (partial / "recipe.toml").write_text(text, encoding="utf-8")
+            (partial / own.name).write_text(text, encoding="utf-8")
     console.print(f"A toy corpus in English, German, French and Spanish, with its recipe, is in {corpus}")
     run.train(recipe, out, device=device)
 

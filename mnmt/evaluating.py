@@ -25,8 +25,9 @@ from mnmt.evaluation.systems import Origin, System, find_baseline, find_systems
 from mnmt.evaluation.tokenizers import Tokenizers
 from mnmt.model.folder import model_files, read_card
 from mnmt.model.tags import tags_source
-from mnmt.training import journal, run_folder
-from mnmt.training.recipe import load_recipe
+from mnmt.training import journal
+from mnmt.training.folder import RunFolder
+from mnmt.training.recipe_file import load_recipe
 
 _Path = str | os.PathLike[str]
 
@@ -150,7 +151,7 @@ def _from_recipe(recipe: _Path | None, data: Path | None, models: Sequence[Path]
     if recipe is not None:
         settings = load_recipe(recipe).data
     elif runs := _runs(models):
-        settings = run_folder.read_recipe(runs[0]).data
+        settings = runs[0].recipe().data
     else:
         raise MnmtError(f"{models[0]} is not inside a run's folder; name the test sets with --recipe or --files")
     if valid and not settings.valid:
@@ -160,29 +161,25 @@ def _from_recipe(recipe: _Path | None, data: Path | None, models: Sequence[Path]
     return find_bitexts(settings.valid if valid else settings.test, data or settings.folder)
 
 
-def _run_of(model: Path) -> Path | None:
-    return next((folder for folder in model.resolve().parents if (folder / run_folder.FILE_NAME).is_file()), None)
-
-
-def _runs(models: Sequence[Path]) -> list[Path]:
-    return [run for model in models if (run := _run_of(model)) is not None]
+def _runs(models: Sequence[Path]) -> list[RunFolder]:
+    return [run for model in models if (run := RunFolder.around(model)) is not None]
 
 
 def _origin(model: Path) -> Origin:
     """Models are of one experiment if they have the same place in runs whose recipes differ only in the seed."""
-    run = _run_of(model)
+    run = RunFolder.around(model)
     if run is None:
         return Origin(experiment=model.resolve(), seed=None)
-    recipe = run_folder.read_recipe(run)
+    recipe = run.recipe()
     settings = recipe.model_dump_json(exclude={"seed": True, "data": {"test"}})
-    return Origin(experiment=(model.resolve().relative_to(run), settings), seed=recipe.seed)
+    return Origin(experiment=(model.resolve().relative_to(run.path), settings), seed=recipe.seed)
 
 
 def _inputs(models: Sequence[Path], bitexts: Sequence[Bitext], recipe: _Path | None) -> list[Path | None]:
     """The files that no output may replace."""
     inputs = [_path(recipe), *(path for bitext in bitexts for path in bitext.paths)]
     inputs += [path for model in models for path in model_files(model)]
-    return inputs + [run / run_folder.FILE_NAME for run in _runs(models)]
+    return inputs + [run.file for run in _runs(models)]
 
 
 def _translatable_by_all(systems: Sequence[System], directions: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Typed settings, whose errors name the key and suggest the right one."""
 
 import difflib
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import pydantic
@@ -56,11 +57,41 @@ def _describe(problem: Any) -> str:
     return f"{path}: {message}" if path else message
 
 
+def with_defaults(settings: S, **values: Any) -> S:
+    """A copy with these values, in which a key that was left out still counts as left out."""
+    return type(settings).model_construct(set(settings.model_fields_set), **(dict(settings) | values))
+
+
+def keeping_left_out(given: S, stored: S, said: Mapping[str, Any]) -> S:
+    """`given`, with the stored value of each key that it leaves out, if that was left out then too.
+
+    `said` has the keys that were not left out when `stored` was given, nested as in a dump.
+    """
+    values = {}
+    for key, value in given:
+        old = getattr(stored, key)
+        if key in given.model_fields_set or (isinstance(value, Settings) and isinstance(old, Settings)):
+            values[key] = _within(value, old, said.get(key) or {})
+        elif key not in said:
+            values[key] = old
+    return with_defaults(given, **values)
+
+
+def _within(given: Any, stored: Any, said: Any) -> Any:
+    """`keeping_left_out` for each table in a value."""
+    if isinstance(given, Settings) and isinstance(stored, Settings):
+        return keeping_left_out(given, stored, said)
+    if isinstance(given, dict) and isinstance(stored, dict):
+        return {name: _within(each, stored.get(name), said.get(name, {})) for name, each in given.items()}
+    if isinstance(given, list) and isinstance(stored, list) and len(given) == len(stored) == len(said):
+        return list(map(_within, given, stored, said))
+    return given
+
+
 def changes(stored: Any, given: Settings, origin: object, *, path: str = "", free: Any = None) -> list[str]:
     """How the given settings differ in meaning from those that an earlier run stored, as a dump or as settings.
 
-    The stored ones are read as today's class, so a key that has been added since has its default. `free` names the keys
-    that may change, as for pydantic's `exclude`.
+    `free` names the keys that may change, as for pydantic's `exclude`.
     """
     before = validate(type(given), stored, origin).model_dump(mode="json", exclude=free)
     now = given.model_dump(mode="json", exclude=free)

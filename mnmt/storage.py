@@ -6,9 +6,9 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import filelock
 import safetensors
@@ -16,6 +16,7 @@ import safetensors.torch
 from torch import Tensor
 
 from mnmt.errors import MnmtError
+from mnmt.migrations import current_version, migrate
 from mnmt.terminal import console
 
 _LOCK = ".lock"
@@ -24,24 +25,6 @@ _HELD = ".held"  # in a scratch folder: its writer has had the lock, so a free l
 # No output may replace these files, in a folder that is a run's, a stage's, a model's or prepared data.
 _FOLDER_MARKS = ("run.json", "last.safetensors", "model.json", "data.json")
 _RUN_FILES = (*_FOLDER_MARKS, "weights.safetensors", "vocabulary.model", "log.jsonl", "*.tokens", "*.offsets")
-
-Migration = Callable[[dict[str, Any]], dict[str, Any]]
-
-#: For each format, the steps that bring its content from version 1 to 2, from 2 to 3, and so on. This release writes
-#: the version after the last step. A new key needs no step if its default keeps the old behaviour.
-MIGRATIONS: dict[str, list[Migration]] = {
-    "recipe": [dict, dict],  # the versions have the same keys with other defaults, which `parse_recipe` fills in
-    "run": [],
-    "data": [],
-    "model": [],
-    "checkpoint": [],
-    "scores": [],
-    "translations": [],
-    "comparison": [],
-    "search": [],
-    "text": [],
-    "round": [],
-}
 
 
 class DamagedError(MnmtError):
@@ -178,11 +161,6 @@ def _not_a_regular_file(path: Path) -> MnmtError:
     return MnmtError(f"{path} is not a regular file; the output needs one, so that it can appear whole")
 
 
-def current_version(kind: str) -> int:
-    """The version of a format that this release writes."""
-    return 1 + len(MIGRATIONS[kind])
-
-
 def stamp(kind: str, content: Mapping[str, Any]) -> str:
     """The content as JSON text, headed by the name and version of its format."""
     stamped = {"format": f"mnmt-{kind}", "version": current_version(kind), **content}
@@ -199,21 +177,6 @@ def unstamp(kind: str, text: str | bytes, origin: Path) -> dict[str, Any]:
         raise MnmtError(f"{origin} is not an mnmt {kind} file")
     version = content.pop("version", None)
     return migrate(kind, content, version, origin)
-
-
-def migrate(kind: str, content: dict[str, Any], version: object, origin: object) -> dict[str, Any]:
-    """The content of a file of that version, as this release would have written it."""
-    current = current_version(kind)
-    if version not in range(1, current + 1):
-        is_newer = isinstance(version, int) and version > current
-        advice = "upgrade mnmt" if is_newer else "a version is a whole number from 1"
-        raise MnmtError(
-            f"{origin} has {kind} format version {version!r}, and this mnmt reads up to {current}; {advice}"
-        )
-    steps_taken = int(cast(int, version)) - 1
-    for step in MIGRATIONS[kind][steps_taken:]:
-        content = step(content)
-    return content
 
 
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:

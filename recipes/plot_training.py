@@ -12,8 +12,11 @@ from typing import Any
 
 from mnmt import MnmtError, storage
 from mnmt.errors import import_extra
-from mnmt.training import checkpoint, journal, run_folder
+from mnmt.training import journal
+from mnmt.training.chosen import Methods
+from mnmt.training.folder import RunFolder
 from mnmt.training.stage import Stage
+from mnmt.training.stage_folder import StageFolder
 
 #: Drawn unless others are named. A run that has logged neither gets its loss.
 TITLES = {"bleu/supervised": "BLEU in the supervised directions", "bleu/zero_shot": "BLEU in the zero-shot directions"}
@@ -34,7 +37,7 @@ def read_curves(stage_folder: Path) -> Curves:
 
 def earlier_updates(run: Path, stage: Stage) -> int:
     """How many updates the stage's first weights had behind them. A stage that lost its checkpoint counts none."""
-    parent = checkpoint.read_header(run / stage.start_from) if stage.start_from else None
+    parent = StageFolder(run / stage.start_from).header() if stage.start_from else None
     if parent is None:
         return 0
     return earlier_updates(run, parent.stage) + parent.progress.best_update
@@ -51,7 +54,7 @@ def choose_figures(logged: set[str], asked: Sequence[str], run: Path) -> Sequenc
 
 def draw(run: Path, asked: Sequence[str] = ()) -> Any:
     """A matplotlib Figure. Panels that all show one metric share their scale."""
-    stages = run_folder.read_recipe(run).stages
+    stages = RunFolder(run).recipe().stages
     logs = {name: read_curves(run / name) for name in stages}
     figures = choose_figures({figure for curves in logs.values() for figure in curves}, asked, run)
     metrics = {figure.partition("/")[0] for figure in figures}
@@ -63,7 +66,8 @@ def draw(run: Path, asked: Sequence[str] = ()) -> Any:
             if curve := logs[name].get(figure):
                 start = earlier_updates(run, stage)
                 updates = [start + update for update in curve]
-                axes.plot(updates, curve.values(), marker=".", color=f"C{number}", label=f"{name} ({stage.task})")
+                label = f"{name} ({Methods(stage).described()})"
+                axes.plot(updates, curve.values(), marker=".", color=f"C{number}", label=label)
         axes.set(title=TITLES.get(figure, figure), xlabel="update")
         axes.grid(alpha=0.3)
         axes.legend()

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import mnmt
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 
 RECIPE = """
 [data]

@@ -9,7 +9,7 @@ from mnmt import MnmtError
 from mnmt.cli.main import app
 from mnmt.criss.loop import run_criss
 from mnmt.data.text import read_lines
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 
 ROOT = Path(__file__).parents[1]
 RECIPE = """

@@ -7,11 +7,10 @@ import pytest
 from safetensors.torch import load_file
 
 import mnmt
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 from mnmt.training.update import Updater
 
 TUNE = """
-version = 3
 
 [data]
 train = [{ pairs = ["en-de"], files = "train.{lang}" }]

@@ -31,7 +31,7 @@ app = typer.Typer(
 
 
 def _recipe(path: Path, data: Path | None, overrides: list[str] | None) -> "Recipe":
-    from mnmt.training.recipe import load_recipe
+    from mnmt.training.recipe_file import load_recipe
 
     folder = [] if data is None else [f"data.folder={json.dumps(str(data), ensure_ascii=False)}"]
     return load_recipe(path, [*(overrides or []), *folder])
@@ -164,7 +164,7 @@ def demo(out: RunFolder, device: Device = "auto") -> None:
 @app.command("recipe")
 def show_recipe(name: Annotated[str | None, Argument(help="Without one, the names are listed.")] = None) -> None:
     """Print a built-in recipe, to start your own from."""
-    from mnmt.training.recipe import built_in_recipes
+    from mnmt.recipes import built_in_recipes
 
     recipes = built_in_recipes()
     if name is not None and name not in recipes:

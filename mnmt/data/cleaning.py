@@ -34,17 +34,15 @@ _NO_HASH = bytes(8)
 
 
 class _Verdict(enum.IntEnum):
-    """A row stays if its verdict is one of the first two. Each of the others is a key of `CleanSettings`."""
+    """Each but the first is a key of `CleanSettings`."""
 
     KEPT = 0
-    KEPT_DESPITE_OVERLAP = 1
-    OVERLAP = 2
-    COPIES = 3
-    WRONG_LANGUAGE = 4
-    DUPLICATES = 5
+    OVERLAP = 1
+    COPIES = 2
+    WRONG_LANGUAGE = 3
+    DUPLICATES = 4
 
 
-_STAYING = (_Verdict.KEPT, _Verdict.KEPT_DESPITE_OVERLAP)
 #: For the log, by the key of `CleanSettings` that asks for it.
 _REASONS = {
     "overlap": "with validation or test text",
@@ -63,29 +61,24 @@ class Judged:
     verdicts: Path  # a byte for each row
 
     def __len__(self) -> int:
-        return sum(self._counts[verdict] for verdict in _STAYING)
+        return self._counts[_Verdict.KEPT]
 
     def __iter__(self) -> Iterator[Row]:
         return itertools.compress(self.shard.rows(), self.stays())
 
     def stays(self) -> Iterator[bool]:
         """For each row of the shard, whether it stays."""
-        return (verdict in _STAYING for block in self._blocks() for verdict in block)
+        return (verdict == _Verdict.KEPT for block in self._blocks() for verdict in block)
 
     @property
     def rows(self) -> int:
         """How many the shard has, kept or not."""
         return self.verdicts.stat().st_size
 
-    @property
-    def overlapping(self) -> int:
-        """How many rows stay although they have validation or test text."""
-        return self._counts[_Verdict.KEPT_DESPITE_OVERLAP]
-
     def left_out(self) -> collections.Counter[str]:
         """The number of rows, by the key of `CleanSettings` that left them out."""
         counts = self._counts.items()
-        return collections.Counter({verdict.name.lower(): n for verdict, n in counts if n and verdict not in _STAYING})
+        return collections.Counter({verdict.name.lower(): n for verdict, n in counts if n and verdict != _Verdict.KEPT})
 
     @functools.cached_property
     def _counts(self) -> collections.Counter[_Verdict]:
@@ -157,17 +150,12 @@ def describe(left_out: collections.Counter[str]) -> str:
 
 
 def report(judged: Judged, left_out: collections.Counter[str]) -> None:
-    """Logs what was left out of a shard, and warns of the overlap that is still in it."""
+    """Logs what was left out of a shard."""
     files = name_files(judged.shard.paths)
     rows = "pairs" if isinstance(judged.shard, Bitext) else "sentences"
     what = f"{judged.rows:,} {'-'.join(judged.shard.languages)} {rows}"
     if left_out:
         console.print(f"{files}: of {what}, left out {describe(left_out)}")
-    if judged.overlapping:
-        console.print(
-            f"warning: {files}: {judged.overlapping:,} of {what} have text that is also in a validation or test set. "
-            "data.clean.overlap = true leaves them out."
-        )
 
 
 def _warn_of_unknown_languages(sources: Sequence[Bitext | Text]) -> None:
@@ -194,21 +182,20 @@ def _judge_rows(judged: Judged, settings: CleanSettings, held_out: set[bytes], h
             verdict = _verdict(row, keys, languages, settings, held_out) if is_whole else _Verdict.KEPT
             verdicts.write(bytes((verdict,)))
             if settings.duplicates:
-                hashes.write(_row_hash(keys, languages) if is_whole and verdict in _STAYING else _NO_HASH)
+                hashes.write(_row_hash(keys, languages) if is_whole and verdict == _Verdict.KEPT else _NO_HASH)
 
 
 def _verdict(
     row: Row, keys: list[bytes], languages: Sequence[str], settings: CleanSettings, held_out: set[bytes]
 ) -> _Verdict:
     """The first reason that applies. `keys` has the fingerprint of each of the row's sentences."""
-    overlaps = not held_out.isdisjoint(keys)
-    if settings.overlap and overlaps:
+    if settings.overlap and not held_out.isdisjoint(keys):
         return _Verdict.OVERLAP
     if settings.copies and len(keys) == 2 and keys[0] == keys[1]:
         return _Verdict.COPIES
     if settings.wrong_language and any(map(is_clearly_not, row, languages)):
         return _Verdict.WRONG_LANGUAGE
-    return _Verdict.KEPT_DESPITE_OVERLAP if overlaps else _Verdict.KEPT
+    return _Verdict.KEPT
 
 
 def _row_hash(keys: list[bytes], languages: Sequence[str]) -> bytes:

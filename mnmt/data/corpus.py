@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, StrictInt, model_validator
 
 from mnmt.data.formats.aligned import pair_up
 from mnmt.data.formats.delimited import read_tsv
@@ -72,6 +72,11 @@ def _fill(pattern: Any, **texts: str) -> Any:
     return re.sub(r"\{(\w+)\}", lambda match: texts.get(match[1], match[0]), pattern)
 
 
+def _identity_is_lossless(name: Any) -> Any:
+    """That is sentencepiece's word for it."""
+    return "lossless" if name == "identity" else name
+
+
 _Key = Literal["files", "file", "tsv"]
 Language = Annotated[str, AfterValidator(_check_language)]
 Pair = Annotated[str, AfterValidator(_check_pair)]
@@ -89,7 +94,7 @@ class Corpus(Settings):
     file: str | None = None
     tsv: str | None = None
     columns: str | list[Column] | dict[str, Column] | None = None
-    quoting: Quoting | None = None  # a version 2 recipe has "detect" in place of None
+    quoting: Quoting = "detect"
     delimiter: str | None = Field(default=None, pattern='^[^"\r\n ]$')
     part: Annotated[str, AfterValidator(_check_part)] = "1/1"  # "2/3" is the second of every three pairs
     both_ways: bool = True
@@ -102,7 +107,7 @@ class Corpus(Settings):
             raise ValueError("give either pairs, or two or more languages")
         if [self.files, self.file, self.tsv].count(None) != 2:
             raise ValueError("give one of files, file and tsv")
-        if self.files is not None and (self.delimiter or self.quoting):
+        if self.files is not None and (self.delimiter or self.quoting != "detect"):
             raise ValueError("delimiter and quoting are for a table, which is given with file or tsv")
         if isinstance(self.files, str) and "{lang}" not in self.files:
             raise ValueError(f"files = {self.files!r} needs {{lang}} where the names of the two files differ")
@@ -145,15 +150,12 @@ class Corpus(Settings):
         first, second = pair.split("-")
         patterns = self._files_of(pair)
         key: _Key = "files"
-        quoting = self.quoting
         if self.files is None:
             key = "file" if self.tsv is None else "tsv"
             patterns = patterns[:1]
-        if key == "file":  # no version 1 recipe has relied on it
-            quoting = quoting or "detect"
         layout = Layout(
             columns=None if self.columns is None else tuple(_each_side(self.columns, pair)),
-            quoting=quoting,
+            quoting=self.quoting,
             delimiter=self.delimiter,
             shared=self.file is not None and self._is_shared(self.file),
         )
@@ -210,7 +212,7 @@ class CleanSettings(Settings):
 
     duplicates: bool = False
     copies: bool = False  # pairs whose two sides are the same
-    overlap: bool = False  # with a validation or test set. What is not left out is warned of
+    overlap: bool = True  # with a validation or test set
     wrong_language: bool = False
     max_ratio: float | None = Field(default=None, ge=1)  # of the longer side's pieces to the shorter side's
 
@@ -223,10 +225,7 @@ class NewLanguage(Settings):
 
 
 class DataSettings(Settings):
-    """A recipe's `[data]` table: the text, and how to learn a vocabulary from it and sample it.
-
-    The defaults are those of a version 1 recipe, and of what it has stored. `parse_recipe` has version 2's.
-    """
+    """A recipe's `[data]` table: the text, and how to learn a vocabulary from it and sample it."""
 
     folder: Path = Path()
     train: list[Corpus] = []
@@ -237,8 +236,8 @@ class DataSettings(Settings):
     vocab_size: int = Field(32_000, ge=300, le=1 << 24)
     vocab_type: Literal["bpe", "unigram"] = "bpe"
     vocab_sentences: PositiveInt = 2_000_000
-    vocab_memory: float | None = Field(default=None, ge=0.1)  # in GB
-    normalization: Literal["lossless", "nmt_nfkc", "identity"] = "nmt_nfkc"
+    vocab_memory: float | None = Field(default=3.0, ge=0.1)  # in GB
+    normalization: Annotated[Literal["lossless", "nmt_nfkc"], BeforeValidator(_identity_is_lossless)] = "lossless"
     clean: CleanSettings = CleanSettings()
     max_length: int = Field(256, ge=4, le=LONGEST)  # in pieces, without the tag and </s>
     temperature: float = Field(1.0, ge=0.1)

@@ -29,7 +29,6 @@ from mnmt.data.prepared import MANIFEST, Manifest, PreparedData
 from mnmt.data.text import changed_texts, digest
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.writer import Writer
-from mnmt.data.writer import held_out as held_out
 from mnmt.errors import MnmtError
 from mnmt.settings import changes
 from mnmt.terminal import console, progress_bar
@@ -44,7 +43,6 @@ def prepare_data(
     vocabulary: Vocabulary | None = None,
     *,
     tags_source: bool = True,
-    warn_of_overlap: bool = True,
 ) -> None:
     """Prepares `folder`, or checks that it was prepared from these settings and files.
 
@@ -68,9 +66,8 @@ def prepare_data(
         _check_tags(settings, vocabulary, tags_source)
     for bitext in [*train, *valid]:
         _warn_of_swapped_sides(bitext)
-    unseen = cleaning.fingerprints(valid) | _test_fingerprints(settings)
-    if not (warn_of_overlap or settings.clean.overlap):
-        unseen = set()
+    tested = _test_fingerprints(settings)
+    unseen = cleaning.fingerprints(valid) | tested if settings.clean.overlap else set()
 
     with progress_bar() as bar, storage.replacing(folder) as partial, contextlib.ExitStack() as stack:
         partial.mkdir()
@@ -104,16 +101,6 @@ def prepare_data(
             test_sha256=list(_test_digests(settings).values()),
         )
         storage.write_json(partial / MANIFEST, "data", manifest.model_dump())
-
-
-def version_advice(changed: Sequence[str], out: Path) -> str:
-    """The end of a message about `changed` settings, where the recipe's version explains them. Otherwise empty."""
-    if any(change.startswith("data.vocab_memory: None → ") for change in changed):
-        return (
-            ", or pass --set version=1 to go on with this version 1 run. "
-            f"`mnmt train` also takes {out / 'run.json'} as its recipe"
-        )
-    return ""
 
 
 def _each_once(sources: Sequence[Sequence[Judged]]) -> list[Judged]:
@@ -186,7 +173,7 @@ def _warn_of_swapped_sides(bitext: Bitext) -> None:
 
 
 def _test_fingerprints(settings: DataSettings) -> set[bytes]:
-    """Training does not need the test sets, so one that cannot be read is only a warning, unless it is to clean by."""
+    """Training does not need the test sets, so one that cannot be read yet is only a warning."""
     keys: set[bytes] = set()
     problems = []
     for bitext in find_bitexts(settings.test, settings.folder):
@@ -195,10 +182,8 @@ def _test_fingerprints(settings: DataSettings) -> set[bytes]:
             keys |= cleaning.fingerprints([bitext])
         except MnmtError as error:
             problems.append(error)
-    if problems and settings.clean.overlap:
-        raise MnmtError(f"data.clean.overlap needs the test sets: {problems[0]}")
     if problems:
-        console.print(f"warning: data.test cannot be scored as it is: {problems[0]}")
+        console.print(f"warning: data.test cannot be scored as it is, nor kept out of the training text: {problems[0]}")
     return keys
 
 
@@ -219,7 +204,8 @@ def _refuse_empty(source: Bitext | Text, files: Sequence[Judged]) -> None:
     for judged in files:
         cleaning.report(judged, judged.left_out())
     what = "pair of sentences" if isinstance(source, Bitext) else "sentence"
-    cleaned = " that data.clean keeps" if any(judged.left_out() for judged in files) else ""
+    keys = sorted({f"data.clean.{key}" for judged in files for key in judged.left_out()})
+    cleaned = f" that data.clean keeps. To keep more, set {' or '.join(keys)} to false" if keys else ""
     raise MnmtError(f"there is no {'-'.join(source.languages)} {what} in {name_files(source.paths)}{cleaned}")
 
 
@@ -239,10 +225,10 @@ def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Voc
         out = data.folder.parent
         raise MnmtError(
             f"{out} holds another run, with other data or another vocabulary. Changed: "
-            f"{'; '.join(dict.fromkeys(changed))}. Choose another output folder{version_advice(changed, out)}."
+            f"{'; '.join(dict.fromkeys(changed))}. Choose another output folder."
         )
     checked = manifest.test_sha256
-    if checked is None:
+    if checked is None or not settings.clean.overlap:
         return
     if new := [path for path, sha256 in _test_digests(settings).items() if sha256 not in checked]:
         console.print(

@@ -82,6 +82,11 @@ class Stream:
     def __len__(self) -> int:
         return len(self.offsets) // 2
 
+    @property
+    def direction(self) -> str:
+        """Such as en-de. Monolingual text is de-de."""
+        return f"{self.source}-{self.target}"
+
     def lengths(self, pairs: Integers) -> tuple[Integers, Integers]:
         """The source lengths and the target lengths of these pairs, without tags or `</s>`."""
         start = self.offsets[2 * pairs]

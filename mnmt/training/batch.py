@@ -12,13 +12,13 @@ from mnmt.data.vocabulary import EOS
 from mnmt.model.packing import Packed, pack
 from mnmt.model.tags import Scheme, decoder_prefix, tagged_source
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import IGNORED, Objective, Pass
+from mnmt.training.passes import IGNORED, Objective, Pass
 from mnmt.training.shapes import Shape
 
 _SHORTEST_SOURCE = 2  # tokens. It bounds the sentences of a shape
 
 
-class Group(NamedTuple):
+class JointPasses(NamedTuple):
     """Passes that differ only in what they read, and so go through the network together."""
 
     passes: dict[str, Pass]
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
     objective: Objective
     shape: Shape
-    groups: tuple[Group, ...]
+    joint_passes: tuple[JointPasses, ...]
     tokens: Tensor  # its target tokens, in float64
     share: Tensor  # what its loss is multiplied by: 1 / the target tokens of the whole update
     target_tag: int  # of its first pair. It is for the host alone, as a graph would freeze it
@@ -60,12 +60,12 @@ def _read(examples: Sequence[Example], one_pass: Pass, scheme: Scheme) -> _Text:
     return text
 
 
-class Passes:
+class BatchText:
     """The sentences that an objective's passes read, before they are given a shape."""
 
     def __init__(self, examples: Sequence[Example], objective: Objective, scheme: Scheme) -> None:
         self.objective = objective
-        self.passes = objective.passes()
+        self.passes = objective.passes
         self.sentences = len(examples)
         self.target_tag = examples[0].as_drawn().target_tag
         self.tokens = sum(len(example.as_drawn().y) + 1 for example in examples)  # to predict, with each </s>
@@ -92,13 +92,13 @@ class Passes:
         return Batch(
             objective=self.objective,
             shape=shape,
-            groups=tuple(self._group(numbers, shape, dropout) for numbers in alike.values()),
+            joint_passes=tuple(self._joined(numbers, shape, dropout) for numbers in alike.values()),
             tokens=torch.from_numpy(np.array(self.tokens, np.float64)),
             share=torch.from_numpy(np.array(1 / normalizer, np.float32)),
             target_tag=self.target_tag,
         )
 
-    def _group(self, numbers: list[int], shape: Shape, dropout: np.random.Generator | None) -> Group:
+    def _joined(self, numbers: list[int], shape: Shape, dropout: np.random.Generator | None) -> JointPasses:
         all_names = list(self.passes)
         names = tuple(all_names[number] for number in numbers)
         texts = [self.texts[number] for number in numbers]
@@ -112,7 +112,7 @@ class Passes:
         kind = self.passes[names[0]]
         source = packed([text.sources for text in texts], source_rows)
         previous = packed([text.previous for text in texts], target_rows) if kind.decodes else None
-        return Group(
+        return JointPasses(
             passes={name: self.passes[name] for name in names},
             source=source,
             previous=previous,

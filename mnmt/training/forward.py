@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mnmt.model.transformer import Transformer
-from mnmt.training.batch import Batch, Group
-from mnmt.training.objectives._base import IGNORED, OutputLayer, Pass, Result, States
+from mnmt.training.batch import Batch, JointPasses
+from mnmt.training.passes import IGNORED, OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
 from mnmt.training.teacher import Teacher
 
@@ -33,35 +33,37 @@ def output_layer(weight: Tensor, bias: Tensor | None, stage: Stage, teacher: Tea
 def forward(network: Transformer, output: OutputLayer, batch: Batch, teacher: Teacher | None = None) -> Result:
     """The batch's loss, summed over its target tokens."""
     states: dict[str, States] = {}
-    for group in batch.groups:
+    for joint in batch.joint_passes:
         runner = network
-        if any(each.by_teacher for each in group.passes.values()):
+        if any(each.by_teacher for each in joint.passes.values()):
             assert teacher is not None
             runner = teacher.network
-        states |= group_states(runner, group, earlier=states)
-    return batch.objective(states, output)
+        states |= states_of(runner, joint, earlier=states)
+    return batch.objective.loss(states, output)
 
 
-def group_states(network: Transformer, group: Group, earlier: Mapping[str, States] | None = None) -> dict[str, States]:
-    """Runs a group's passes as one batch, and splits the states up again by pass."""
-    kind = next(iter(group.passes.values()))
+def states_of(
+    network: Transformer, joint: JointPasses, earlier: Mapping[str, States] | None = None
+) -> dict[str, States]:
+    """Runs the passes as one batch, and splits the states up again by pass."""
+    kind = next(iter(joint.passes.values()))
     with torch.set_grad_enabled(kind.gradient and torch.is_grad_enabled()):
         if kind.memory is None:
-            memory = network.encode(group.source, network.product_dtype)
+            memory = network.encode(joint.source, network.product_dtype)
         else:
             assert earlier is not None
-            memory = torch.cat([_borrowed(each, earlier) for each in group.passes.values()])
+            memory = torch.cat([_borrowed(each, earlier) for each in joint.passes.values()])
         decoded = memory[:0]  # no rows, for passes that only encode
-        if group.previous is not None:
+        if joint.previous is not None:
             with contextlib.nullcontext() if kind.trains_decoder else _as_constants(network):
-                decoded = network.decode(group.previous, memory, group.source)
+                decoded = network.decode(joint.previous, memory, joint.source)
 
-    layout = group.source.sentences
-    sentences = len(layout.spans) // len(group.passes)  # of each pass
-    encoders = _split(memory, group.source_rows)
-    owners = _split(layout.owners, group.source_rows)
-    decoders = _split(decoded, group.target_rows)
-    targets = _split(group.target, group.target_rows)
+    layout = joint.source.sentences
+    sentences = len(layout.spans) // len(joint.passes)  # of each pass
+    encoders = _split(memory, joint.source_rows)
+    owners = _split(layout.owners, joint.source_rows)
+    decoders = _split(decoded, joint.target_rows)
+    targets = _split(joint.target, joint.target_rows)
     return {
         name: States(
             encoder=encoders[i],
@@ -70,7 +72,7 @@ def group_states(network: Transformer, group: Group, earlier: Mapping[str, State
             decoder=decoders[i],
             target=targets[i],
         )
-        for i, name in enumerate(group.passes)
+        for i, name in enumerate(joint.passes)
     }
 
 

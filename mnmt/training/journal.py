@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import json
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,47 +52,46 @@ class Journal:
     def __init__(self, folder: Path, world: World) -> None:
         self.folder = folder
         self.world = world
-        # TensorBoard reads a folder's files in the order of their names.
-        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._tensorboard: Any = None
 
-    def resume(self, update: int) -> None:
+    @contextlib.contextmanager
+    def open(self, update: int) -> Iterator[None]:
         """Drops what was logged after the checkpoint of that update, since it will be done again."""
         first_dropped = update + 1 if update else 0  # the validation of update 0 comes after its checkpoint
-        self.world.lead(lambda: self._drop_from(first_dropped))
+        try:
+            self.world.lead(lambda: self._drop_from(first_dropped))
+            yield
+        finally:
+            if self._tensorboard is not None:
+                with contextlib.suppress(OSError):  # every entry has been flushed, or its failure has been raised
+                    self._tensorboard.close()
 
-    def record(self, split: Literal["train", "valid"], update: int, values: dict[str, float]) -> None:
+    def record(self, split: Literal["train", "valid"], update: int, values: dict[str, float], note: str = "") -> None:
         """Logs these figures. A name such as loss/en-de is of one direction, or of one group of them."""
-        self.world.lead(lambda: self._write(split, update, values))
+        self.world.lead(lambda: self._write(split, update, values, note))
 
     def _drop_from(self, update: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only the leading rank needs it
+
         path = self.folder / FILE_NAME
         if path.exists():
             kept = [entry for entry in read(self.folder) if entry["update"] < update]
             with storage.replacing(path) as partial:
                 partial.write_text("".join(f"{json.dumps(entry)}\n" for entry in kept), encoding="utf-8")
-        self._add_event(file_version="brain.Event:2")
-        self._add_event(step=update, session_log={"status": "START"})  # TensorBoard hides what it has from this step on
+        with storage.writing(self.folder / "tensorboard"):
+            self._tensorboard = SummaryWriter(str(self.folder / "tensorboard"), purge_step=update)
 
-    def _write(self, split: str, update: int, values: dict[str, float]) -> None:
+    def _write(self, split: str, update: int, values: dict[str, float], note: str) -> None:
         path = self.folder / FILE_NAME
         with storage.writing(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"split": split, "update": update, **values}) + "\n")
-        scalars = [{"tag": f"{split}/{name}", "simple_value": value} for name, value in values.items()]
-        self._add_event(step=update, summary={"value": scalars})
-        console.print(f"{self.folder.name} {split} {update:>6}  {_overall_figures(values)}")
+        with storage.writing(self.folder / "tensorboard"):
+            for name, value in values.items():
+                self._tensorboard.add_scalar(f"{split}/{name}", value, update)
+            self._tensorboard.flush()
+        console.print(f"{self.folder.name} {split} {update:>6}  {_overall_figures(values)}  {note}".rstrip())
         for line in _figures_by_direction(values):
             console.print(f"  {line}")
-
-    def _add_event(self, **fields: Any) -> None:
-        """SummaryWriter would write from a thread, where a full disk is a traceback that stops nothing."""
-        from tensorboard.compat.proto.event_pb2 import Event  # slow to import, and only the leading rank needs it
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        event = Event(wall_time=time.time(), **fields)
-        with storage.writing(self._events):
-            self._events.parent.mkdir(exist_ok=True)
-            with self._events.open("ab") as file:
-                RecordWriter(file).write(event.SerializeToString())
 
 
 def _overall_figures(values: dict[str, float]) -> str:

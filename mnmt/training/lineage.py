@@ -1,124 +1,127 @@
 """Where a stage's model comes from: its first weights, the directions that they were trained in, and its teacher."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 
-from mnmt.data.corpus import NewLanguage
-from mnmt.data.prepared import PreparedData, Stream
+import torch
+
+from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
-from mnmt.model.folder import CARD, Model, read_card, weights_digest
+from mnmt.model.folder import Card, Model, read_card, weights_digest
 from mnmt.model.growing import grown_weights
-from mnmt.training import checkpoint, stage_folder
-from mnmt.training.stage import Stage
-from mnmt.training.validation import direction_of
-
-
-def training_streams(stage: Stage, data: PreparedData) -> list[Stream]:
-    """What the stage trains on: the pairs, the monolingual text or both, of the corpora that it has chosen."""
-    streams = []
-    if stage.denoising < 1:
-        streams += data.streams("train", stage.corpora)
-    if stage.denoising > 0:
-        streams += data.text_streams("train", stage.corpora)
-    return streams
+from mnmt.training.chosen import Methods
+from mnmt.training.folder import RunFolder
+from mnmt.training.progress import Origin
+from mnmt.training.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
 class Lineage:
     """A run's stages, each of which starts from an earlier one, from the initial model, or from random weights."""
 
-    out: Path
-    stages: Mapping[str, Stage]
-    initial_model: Path | None
+    run: RunFolder
+    recipe: Recipe
     data: PreparedData
-    new_languages: Mapping[str, NewLanguage]  # which the initial model gains
 
     def directions(self, name: str) -> list[str]:
         """Those that the stage, or anything that it starts from, translates or once did. Any other is zero-shot."""
-        folder = self.out / name
-        stage = self.stages[name]
-        stored = checkpoint.read_header(folder)
+        folder = self.run.stage(name)
+        stage = self.recipe.stages[name]
+        stored = folder.header()
         # A stage that trains no more learns no direction, whatever the recipe now says.
-        if stage_folder.is_only_a_model(folder):
-            return read_card(folder).directions
+        if folder.is_only_a_model():
+            return read_card(folder.path).directions
         if stored and stored.origin.directions and stored.progress.has_trained(stage):
             return list(stored.origin.directions)
 
         directions: set[str] = set()
         if stage.denoising < 1:
-            directions.update(map(direction_of, self.data.streams("train", stage.corpora)))
+            directions.update(stream.direction for stream in self.data.streams("train", stage.corpora))
         if stage.start_from is not None:
             directions.update(self.directions(stage.start_from))
-        elif self.initial_model is not None:
-            directions.update(read_card(self.initial_model).directions)
+        elif self.recipe.initial_model is not None:
+            directions.update(read_card(self.recipe.initial_model).directions)
         if stored and stored.progress.update > 0:  # it may have had other corpora then
             directions.update(stored.origin.directions)
         return sorted(directions)
 
-    def origin(self, name: str) -> checkpoint.Origin:
+    def origin(self, name: str) -> Origin:
         """What the stage's checkpoints are to say of its past."""
-        stored = checkpoint.read_header(self.out / name)
+        stored = self.run.stage(name).header()
         weights = stored.origin.weights if stored else self._parents_weights(name)
         teacher = stored.origin.teacher if stored else None
         if folder := self.teacher(name):
             teacher = weights_digest(folder)
-        return checkpoint.Origin(weights=weights, directions=self.directions(name), teacher=teacher)
+        return Origin(weights=weights, directions=self.directions(name), teacher=teacher)
 
     def teacher(self, name: str) -> Path | None:
-        """The folder of the model that the stage distils. None if there is none, or the stage trains no more."""
-        stage = self.stages[name]
-        stored = checkpoint.read_header(self.out / name)
-        has_trained = stored.progress.has_trained(stage) if stored else stage_folder.is_only_a_model(self.out / name)
-        if stage.teacher is None or not stage.needs_teacher or has_trained:
+        """The folder of the stage's teacher. None if there is none, or the stage trains no more."""
+        stage = self.recipe.stages[name]
+        teacher = Methods(stage).teacher
+        stored = self.run.stage(name).header()
+        has_trained = stored.progress.has_trained(stage) if stored else self.run.stage(name).is_only_a_model()
+        if teacher is None or has_trained:
             return None
-        if stage.teacher not in self.stages:
-            return Path(stage.teacher)
-        if not stage_folder.has_finished(self.out / stage.teacher):
-            raise MnmtError(f"stage {name} distils {stage.teacher}, which has not finished; train that first")
-        return self.out / stage.teacher
+        if teacher not in self.recipe.stages:
+            return Path(teacher)
+        if not self.run.stage(teacher).has_finished():
+            raise MnmtError(f"stage {name} distils {teacher}, which has not finished; train that first")
+        return self.run.stage(teacher).path
 
-    def check_teachers_vocabulary(self, name: str, folder: Path) -> None:
+    def check_teachers_vocabularies(self) -> None:
         """The loss compares the two models piece by piece."""
-        theirs = Vocabulary.load(folder)
         ours = self.data.vocabulary
-        if theirs.pieces != ours.pieces:
-            raise MnmtError(
-                f"stages.{name}.teacher has another vocabulary than its student: {len(theirs):,} pieces in {folder}, "
-                f"and {len(ours):,} in {self.data.folder}. A new run with no initial_model takes its teacher's."
-            )
+        for name, folder in self.recipe.outside_teachers().items():
+            theirs = Vocabulary.load(folder)
+            if theirs.pieces != ours.pieces:
+                raise MnmtError(
+                    f"stages.{name}.teacher has another vocabulary than its student: {len(theirs):,} pieces in "
+                    f"{folder}, and {len(ours):,} in {self.data.folder}. A new run with no initial_model takes its "
+                    "teacher's."
+                )
 
     def is_outdated(self, name: str) -> bool:
         """Whether the stage that this one began from has a different model now."""
-        stored = checkpoint.read_header(self.out / name)
+        stored = self.run.stage(name).header()
         if stored is None or stored.origin.weights is None:
             return False
         return self._parents_weights(name) not in (None, stored.origin.weights)
 
-    def set_first_weights(self, name: str, model: Model) -> None:
-        """Gives `model` the weights that the stage starts from, unless it has begun and so has its own."""
-        folder = self.out / name
-        parent = self.stages[name].start_from
-        if (folder / CARD).exists():
-            _load_like(model, folder)  # only to check its vocabulary
-            return
-        if checkpoint.read_header(folder):
-            return
+    def first_model(self, name: str) -> Model:
+        """With the weights that the stage starts from, unless it has begun and so has its own."""
+        recipe = self.recipe
+        card = Card(
+            model=recipe.model_of(name),
+            max_length=recipe.data.max_length,
+            directions=self.directions(name),
+            decoding=recipe.decoding,
+        )
+        torch.manual_seed(recipe.seed_of(name))
+        model = Model.new(card, self.data.vocabulary)
+
+        folder = self.run.stage(name)
+        parent = recipe.stages[name].start_from
+        if folder.has_model():
+            _load_like(model, folder.path)  # only to check its vocabulary
+        if folder.has_begun():
+            return model
         if parent is not None:
-            source = self.out / parent
-            if not stage_folder.has_finished(source):
+            source = self.run.stage(parent)
+            if not source.has_finished():
                 raise MnmtError(f"stage {name} starts from {parent}, which has not finished; train that first")
-            model.set_weights(_load_like(model, source).network.state_dict(), source)
-        elif self.initial_model is not None:
-            initial = _load_like(model, self.initial_model, may_be_smaller=bool(self.new_languages))
-            model.set_weights(grown_weights(initial, model.vocabulary, self.new_languages), self.initial_model)
+            model.set_weights(_load_like(model, source.path).network.state_dict(), source.path)
+        elif recipe.initial_model is not None:
+            new_languages = recipe.data.new_languages
+            initial = _load_like(model, recipe.initial_model, may_be_smaller=bool(new_languages))
+            model.set_weights(grown_weights(initial, model.vocabulary, new_languages), recipe.initial_model)
+        return model
 
     def _parents_weights(self, name: str) -> str | None:
-        parent = self.stages[name].start_from
-        if parent is None or not (self.out / parent / CARD).exists():
+        parent = self.recipe.stages[name].start_from
+        if parent is None or not self.run.stage(parent).has_model():
             return None
-        return weights_digest(self.out / parent)
+        return weights_digest(self.run.stage(parent).path)
 
 
 def _load_like(model: Model, folder: Path, may_be_smaller: bool = False) -> Model:

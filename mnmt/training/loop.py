@@ -1,5 +1,7 @@
 """Trains one stage: its updates, and between them the log, the validations and the checkpoints."""
 
+import datetime
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,58 +12,60 @@ from mnmt.decoding.translator import Translator
 from mnmt.devices import choose_dtype
 from mnmt.model.folder import Model
 from mnmt.terminal import console, progress_bar
-from mnmt.training import checkpoint, snapshots, stage_folder, startup
-from mnmt.training.feed import Feed, TrainingSet
+from mnmt.training import startup
+from mnmt.training.chosen import Methods
+from mnmt.training.feed import Feed, batches_in_an_epoch
 from mnmt.training.journal import Journal
 from mnmt.training.memory import explaining_memory
-from mnmt.training.methods.chosen import Methods
+from mnmt.training.method import StageInputs
 from mnmt.training.optimizer import Status
-from mnmt.training.stage import Stage
+from mnmt.training.progress import Header, Origin, Progress
+from mnmt.training.stage_folder import CHECKPOINT, StageFolder
 from mnmt.training.stopping import StopSignals
 from mnmt.training.teacher import Teacher
 from mnmt.training.update import Updater
 from mnmt.training.validation import Validator
-from mnmt.world import World
+
+_WEIGHT = "weight."  # in front of their names in a checkpoint
 
 
 class StageTrainer:
-    """Trains `model` into `folder`, or goes on from the checkpoint that is there. Every rank makes the same calls."""
+    """Trains `model` into the stage's folder, or goes on from the checkpoint there. Every rank makes the same calls."""
 
     def __init__(
         self,
-        stage: Stage,
-        folder: Path,
-        model: Model,
-        world: World,
-        *,
-        training_set: TrainingSet,
-        validator: Validator,
+        inputs: StageInputs,
         methods: Methods,
-        origin: checkpoint.Origin,
+        model: Model,
+        validator: Validator,
+        *,
+        origin: Origin,
         teacher_folder: Path | None,
     ) -> None:
-        self.stage = stage
-        self.folder = folder
+        self.inputs = inputs
+        self.methods = methods
         self.model = model
-        self.world = world
-        self.training_set = training_set
         self.validator = validator
         self.origin = origin
-        self.dtype = choose_dtype(stage.precision, world.device)
+        self.stage = methods.stage
+        self.world = inputs.world
+        self.folder = StageFolder(inputs.folder)
+
+        device = self.world.device
+        self.dtype = choose_dtype(self.stage.precision, device)
         teacher = None
         if teacher_folder is not None:
-            max_length = model.card.max_length
-            teacher = Teacher.load(teacher_folder, max_length=max_length, device=world.device, dtype=self.dtype)
-        self.updater = Updater(model.network.to(world.device), stage, self.dtype, teacher)
+            teacher = Teacher.load(teacher_folder, max_length=model.card.max_length, device=device, dtype=self.dtype)
+        self.updater = Updater(model.network.to(device), self.stage, self.dtype, teacher, methods.figures)
         # On a CPU, float32 decodes faster.
-        self.translator = Translator(model, torch.float32 if world.device.type == "cpu" else self.dtype)
-        self.methods = methods
-        for method in methods.all:
+        self.translator = Translator(model, torch.float32 if device.type == "cpu" else self.dtype)
+        for method in methods:
             method.attach(model, self.updater, self.translator)
-        self.journal = Journal(folder, world)
-        self.signals = StopSignals(world)
-        self.stored = checkpoint.read_header(folder)
-        self.progress = checkpoint.Progress()
+
+        self.journal = Journal(inputs.folder, self.world)
+        self.signals = StopSignals(self.world)
+        self.stored = self.folder.header()
+        self.progress = Progress()
         if self.stored:
             self.progress = self.stored.progress
             self._restore()
@@ -71,7 +75,7 @@ class StageTrainer:
         has_new_settings = not self.stored or self.stored.stage != self.stage
         has_finished = self.progress.has_finished(self.stage)
         if not has_finished:
-            self.world.lead(lambda: stage_folder.mark_unfinished(self.folder))
+            self.world.lead(self.folder.mark_unfinished)
         if has_new_settings or not has_finished:
             with self.world.together():
                 startup.choose_backends(self.updater)
@@ -79,18 +83,35 @@ class StageTrainer:
             self._begin()
         if not has_finished:
             self._finish()
-        self.world.lead(lambda: stage_folder.mark_finished(self.folder))
+        self.world.lead(self.folder.mark_finished)
 
     def feed(self) -> Feed:
         """This rank's batches, from where the stage stands."""
-        return Feed(
-            self.training_set,
-            self.model,
-            self.stage,
-            self.world,
-            start=self.progress.position,
-            longest_unpadded=startup.longest_unpadded(self.updater.weights.network.backends),
-            methods=self.methods.all,
+        longest = startup.longest_unpadded(self.updater.weights.network.backends)
+        return Feed(self.inputs, self.methods, self.model, start=self.progress.position, longest_unpadded=longest)
+
+    def outcome(self) -> str:
+        """How the stage ended, and which model it delivers."""
+        progress = self.progress
+        stage = self.stage
+        best_by = stage.validation.best_by
+        ending = f"finished at update {progress.update}"
+        if progress.update < stage.updates and progress.is_out_of_patience(stage):
+            ending = (
+                f"stopped early at update {progress.update} of {stage.updates}, since {progress.stale_validations} "
+                f"validations in a row found no better model (patience = {stage.patience})"
+            )
+        if best_by == "update":
+            return f"{ending}. Its last model is in {self.folder.path}"
+        best = f"The best, at update {progress.best_update} with validation {best_by} {progress.best_score:.3f},"
+        if progress.best_update > 0:
+            return f"{ending}. {best} is in {self.folder.path}"
+        latest = f" The latest trained one is in {self.folder.latest.path}." if stage.keep_snapshots else ""
+        return (
+            f"{ending}. {best} is in {self.folder.path}\n"
+            f"warning: no update of stage {self.folder.name} improved the validation {best_by}, so its model is the "
+            f"one that it started from.{latest} In a new run, lower learning_rate, choose another figure with "
+            "validation.best_by, or set validation.keep_start = false."
         )
 
     # Before the first update
@@ -107,37 +128,27 @@ class StageTrainer:
     def _score_the_best_again(self) -> None:
         """After a change of settings, so that later models compare with those that are kept."""
         progress = self.progress
-        best_by = self.stage.validation.best_by
-        values = self._measure_saved(self.folder)
-        progress.best_loss = values["loss"]
-        progress.best_score = values[best_by]
-
-        folder = self.folder / snapshots.BEST
-        kept = [update for update in snapshots.updates_in(folder) if update in progress.best_snapshots]
-        progress.best_snapshots = {
-            update: self._measure_saved(snapshots.path_of(folder, update))[best_by] for update in kept
-        }
+        progress.best_loss, progress.best_score = self._score_saved(self.folder.path, progress.best_update)
+        kept = [update for update in self.folder.best.updates() if update in progress.best_snapshots]
+        progress.best_snapshots = {update: self._score_saved(self.folder.best.of(update), update)[1] for update in kept}
         with self.world.together():
             self._restore()
 
-    def _measure_saved(self, folder: Path) -> dict[str, float]:
+    def _score_saved(self, folder: Path, update: int) -> tuple[float, float]:
+        """A saved model's loss and score."""
         with self.world.together():
             self.model.set_weights(Model.load(folder).network.state_dict(), folder)
         self.updater.weights.cast()
-        return self._measure()
+        values = self._measure()
+        return values["loss"], self.validator.score(values, update)
 
     # The updates
 
     def _finish(self) -> None:
         """Does what is left of the stage."""
-        if self.world.leads:
-            console.print(
-                f"{self.folder.name}: {self.stage.task} from update {self.progress.update}, "
-                f"in {self.dtype} on {self.world.size} × {self.world.device.type}"
-            )
-        self.journal.resume(self.progress.update)
+        self.world.lead(self._introduce)
         try:
-            with self.signals:
+            with self.signals, self.journal.open(self.progress.update):
                 if self.progress.update == 0:
                     self._validate_the_start()
                 if not self.progress.has_trained(self.stage):
@@ -146,14 +157,33 @@ class StageTrainer:
                     self._validate()
                 self._save()
         except (KeyboardInterrupt, SystemExit):
-            if self.world.leads and (saved := checkpoint.read_header(self.folder)):
+            if self.world.leads and (saved := self.folder.header()):
                 console.print(f"Stopped. The same command resumes from update {saved.progress.update}.")
             raise
+
+    def _introduce(self) -> None:
+        stage = self.stage
+        parameters = sum(parameter.numel() for parameter in self.model.network.parameters())
+        choice = f"The best model is chosen by {stage.validation.best_by}."
+        if stage.validation.best_by == "update":
+            choice = "It delivers its last model."
+        elif stage.patience:
+            choice += f" It stops after {stage.patience} validations that find no better one."
+        console.print(
+            f"{self.folder.name}: {self.methods.described()} from update {self.progress.update}, "
+            f"in {self.dtype} on {self.world.size} × {self.world.device.type}\n"
+            f"  {parameters:,} parameters and {len(self.model.vocabulary):,} pieces, for {stage.updates:,} updates "
+            f"({stage.updates / self._updates_in_an_epoch:,.1f} epochs). {choice}"
+        )
+
+    @functools.cached_property
+    def _updates_in_an_epoch(self) -> float:
+        return batches_in_an_epoch(self.inputs, self.methods) / (self.stage.accumulate * self.world.size)
 
     def _train(self) -> None:
         stage = self.stage
         progress = self.progress
-        for method in self.methods.all:
+        for method in self.methods:
             method.start()
         with self.world.together(), explaining_memory(stage):
             feed = self.feed()
@@ -191,7 +221,7 @@ class StageTrainer:
         progress = self.progress
         while True:
             for update in range(progress.update + 1, goal + 1):
-                self.updater.update(feed.next_update(), self.world, self.methods.all)
+                self.updater.update(feed.next_update(), self.world, self.methods.around_backward)
                 show(update)
                 self.signals.poll()
                 if self.signals.must_stop:
@@ -211,7 +241,9 @@ class StageTrainer:
         values["loss_scale"] = status.loss_scale
         values["tokens_per_second"] = values.pop("tokens") / seconds
         values["seconds_per_update"] = seconds / updates
-        self.journal.record("train", self.progress.update, values)
+        update = self.progress.update
+        left = datetime.timedelta(seconds=round(min((self.stage.updates - update) * seconds / updates, 1e9)))
+        self.journal.record("train", update, values, f"epoch {update / self._updates_in_an_epoch:.2f}  {left} left")
 
     def _measure(self) -> dict[str, float]:
         return self.validator.measure(
@@ -234,18 +266,28 @@ class StageTrainer:
         """Measures the model, and keeps it if it is among the best or the latest."""
         progress = self.progress
         values = self._measure()
-        progress.note_validation(self.stage, score=values[self.stage.validation.best_by], loss=values["loss"])
+        progress.note_validation(self.stage, score=self.validator.score(values, progress.update), loss=values["loss"])
         self.journal.record("valid", progress.update, values)
-        self.world.lead(lambda: stage_folder.save_models(self.folder, self.model, self.stage, progress))
+        self.world.lead(lambda: self.folder.save_models(self.model, self.stage, progress))
 
     def _save(self) -> None:
         progress = self.progress
         if progress.validated_update != progress.update:  # ruined weights must not replace good ones
             self.validator.check_finite(self.model, self.updater, self.world, update=progress.update)
-        with self.world.together():
-            if self.world.leads:
-                checkpoint.save(self.folder, self.model, self.updater.optimizer, self.methods, progress, self.origin)
-                stage_folder.drop_beaten_snapshots(self.folder, self.stage, progress)
+        self.world.lead(self._write_checkpoint)
+
+    def _write_checkpoint(self) -> None:
+        optimizer = self.updater.optimizer
+        scaler = optimizer.loss_scale.state()
+        weights = {_WEIGHT + name: weight for name, weight in self.model.network.state_dict().items()}
+        header = Header(stage=self.stage, progress=self.progress, scaler=scaler, origin=self.origin)
+        self.folder.save_checkpoint(header, weights | optimizer.moments() | self.methods.state())
 
     def _restore(self) -> None:
-        checkpoint.restore(self.folder, self.model, self.updater.optimizer, self.methods)
+        header = self.folder.header()
+        assert header is not None
+        tensors = self.folder.tensors()
+        weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
+        self.model.set_weights(weights, self.folder.path / CHECKPOINT)
+        self.updater.optimizer.restore(tensors, header.progress.update, header.scaler)
+        self.methods.restore(tensors, saved_with=header.stage)

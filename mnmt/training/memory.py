@@ -8,8 +8,7 @@ import torch
 
 from mnmt.errors import MnmtError, is_out_of_memory
 from mnmt.model.transformer import ModelSettings
-from mnmt.training.freezing import Part
-from mnmt.training.stage import Stage
+from mnmt.training.stage import Part, Stage
 
 BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and Adam's two moments
 _BYTES_IF_FROZEN = 4

@@ -19,6 +19,7 @@ from mnmt.evaluation.metrics import Scorer
 from mnmt.training.stage import SAMPLE_METRICS, ValidationSettings
 from mnmt.world import World
 
+_SENTENCES = 2000  # in all directions together, where the recipe gives no number
 _Pair = tuple[Any, Any]  # the pieces of a source and of its target
 _Identity = Callable[[Any], Hashable]  # gives the same for the pieces of the same sentence
 
@@ -39,7 +40,7 @@ class _Lines(NamedTuple):
 
 
 class Sample:
-    """The same few sentences of each direction, at every validation and on any number of ranks.
+    """The same sentences of each direction, at every validation and on any number of ranks.
 
     The directions in `trained`, such as en-de, are the supervised ones. The others are zero-shot.
     """
@@ -49,11 +50,20 @@ class Sample:
     ) -> None:
         self.beam = settings.beam
         self.trained = trained
+        # A recipe that sets `sentences` asks to watch every score. Otherwise the sample only has to choose the model.
+        self.metrics = SAMPLE_METRICS if settings.sentences else (settings.metric,)
+        if not settings.sentences and (settings.best_by or "").endswith("/supervised"):
+            streams = [stream for stream in streams if stream.direction in trained] or streams
+            found = given_pairs(streams)
+        else:
+            # Marian gives a sentence other pieces as a target than as a source.
+            as_text = vocabulary.splits_targets_apart
+            found = find_pairs(streams, (lambda pieces: vocabulary.decode(pieces.tolist())) if as_text else bytes)
+        found = _chosen(found, settings.directions)
+
         self.lines: dict[Direction, _Lines] = {}
-        # Marian gives a sentence other pieces as a target than as a source.
-        identity = (lambda pieces: vocabulary.decode(pieces.tolist())) if vocabulary.splits_targets_apart else bytes
-        for direction, pairs in _chosen(find_pairs(streams, identity), settings.directions).items():
-            sampled = _evenly_spaced(pairs, settings.sentences)
+        for direction, pairs in found.items():
+            sampled = _evenly_spaced(pairs, settings.sentences or math.ceil(_SENTENCES / len(found)))
             self.lines[direction] = _Lines(
                 sources=[vocabulary.decode(source.tolist()) for source, _ in sampled],
                 references=[vocabulary.decode(target.tolist()) for _, target in sampled],
@@ -61,10 +71,11 @@ class Sample:
 
         real_text = {direction.target: lines.references for direction, lines in self.lines.items()}
         self._scorers = {language: Scorer(language, moses=False) for language in real_text}
-        self._identifier = LanguageIdentifier(vocabulary.languages)
-        # Only a language that the identifier finds in real text has a wrong-language share.
-        known = {code for code, lines in real_text.items() if self._identifier.wrong_share(lines, code) is not None}
-        self._identifiable = known - self._identifier.confused(real_text)
+        if "wrong_language" in self.metrics:
+            self._identifier = LanguageIdentifier(vocabulary.languages)
+            # Only a language that the identifier finds in real text has a wrong-language share.
+            known = {code for code, text in real_text.items() if self._identifier.wrong_share(text, code) is not None}
+            self._identifiable = known - self._identifier.confused(real_text)
 
     def names(self) -> list[str]:
         """The names of the figures that `scores` gives. It raises if a language's tokenizer is not installed."""
@@ -74,7 +85,7 @@ class Sample:
     def scores(self, translator: Translator, world: World) -> dict[str, float]:
         """The scores of its translations, by their names in the log. The ranks share out the directions."""
         directions = list(self.lines)
-        table = torch.zeros(len(directions), len(SAMPLE_METRICS), dtype=torch.float64)
+        table = torch.zeros(len(directions), len(self.metrics), dtype=torch.float64)
         with world.together(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a young model often runs into the limit on a translation's length
             for row in range(world.rank, len(directions), world.size):
@@ -89,14 +100,15 @@ class Sample:
         return self._named(dict(zip(directions, rows, strict=True)))
 
     def _score(self, direction: Direction, output: list[str]) -> list[float]:
-        """In the order of SAMPLE_METRICS."""
+        """In the order of `metrics`."""
         scorer = self._scorers[direction.target]
         references = self.lines[direction].references
-        return [
-            scorer.bleu(output, references).score,
-            scorer.chrf(output, references).score,
-            self._wrong_share(output, direction.target),
-        ]
+        figures = {
+            "bleu": lambda: scorer.bleu(output, references).score,
+            "chrf": lambda: scorer.chrf(output, references).score,
+            "wrong_language": lambda: self._wrong_share(output, direction.target),
+        }
+        return [figures[metric]() for metric in self.metrics]
 
     def _wrong_share(self, output: list[str], language: str) -> float:
         """NaN where there is no such figure."""
@@ -108,7 +120,7 @@ class Sample:
     def _named(self, scores: dict[Direction, list[float]]) -> dict[str, float]:
         """For each metric, the means over all directions and over each group, then each direction's own figure."""
         values: dict[str, float] = {}
-        for column, metric in enumerate(SAMPLE_METRICS):
+        for column, metric in enumerate(self.metrics):
             known = {str(direction): row[column] for direction, row in scores.items() if not math.isnan(row[column])}
             groups = {
                 metric: list(known.values()),
@@ -120,14 +132,20 @@ class Sample:
         return values
 
 
+def given_pairs(streams: Sequence[Stream]) -> dict[Direction, list[_Pair]]:
+    """The pairs of each direction of the streams."""
+    given: dict[Direction, list[_Pair]] = collections.defaultdict(list)
+    for stream in streams:
+        given[Direction(stream.source, stream.target)] += map(stream.pair, range(len(stream)))
+    return dict(given)
+
+
 def find_pairs(streams: Sequence[Stream], identity: _Identity = bytes) -> dict[Direction, list[_Pair]]:
     """The pairs of each direction of the streams, and of those that follow from two of them.
 
     In a multi-way set, de-en and en-fr have the same English sentences, which gives pairs for de-fr.
     """
-    given: dict[Direction, list[_Pair]] = collections.defaultdict(list)
-    for stream in streams:
-        given[Direction(stream.source, stream.target)] += map(stream.pair, range(len(stream)))
+    given = given_pairs(streams)
     found = dict(given)
     for first, second in itertools.permutations(given, 2):
         direction = Direction(first.source, second.target)

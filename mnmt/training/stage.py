@@ -1,4 +1,4 @@
-"""The settings of one stage of training. docs/recipes.md lists every key."""
+"""The settings of one stage of training. Each method adds its own: see chosen.py."""
 
 from typing import Annotated, Literal, get_args
 
@@ -17,42 +17,46 @@ from mnmt.data.noise import NoiseSettings
 from mnmt.devices import Precision
 from mnmt.model.folder import MAX_BEAM
 from mnmt.settings import Settings
-from mnmt.training import objectives
-from mnmt.training import terms as known_terms
-from mnmt.training.freezing import Part
-from mnmt.training.methods.settings import BackTranslationSettings, ProjectionSettings, SubstitutionSettings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Updates = Annotated[int, Field(ge=0, lt=2**63)]
+Part = Literal["embedding", "encoder", "decoder"]
 SAMPLE_METRICS = ("bleu", "chrf", "wrong_language")
-_HIGHER_IS_BETTER = ("accuracy", "bleu", "chrf")
+_METRICS = ("loss", "nll", "accuracy", *SAMPLE_METRICS, "update")
+_HIGHER_IS_BETTER = ("accuracy", "bleu", "chrf", "update")
 
 
 class ValidationSettings(Settings):
     """What a validation measures beside the loss, and which figure chooses the best model."""
 
-    sentences: NonNegativeInt = 0  # to translate in each direction
-    directions: list[Pair] = []  # to translate in. Empty: all that the validation set has sentences for
+    best_by: str | None = None
+    """The figure of the log that chooses the best model. By default it follows from the stage"""
+    sentences: NonNegativeInt | None = None
+    """How many to translate in each direction, for all three scores. By default, only what `best_by` needs"""
+    directions: list[Pair] = []
+    """To translate in. Empty: all that the validation set has sentences for"""
     beam: int = Field(default=1, ge=1, le=MAX_BEAM)
-    at_start: bool = False  # log the first weights' figures too, as update 0
-    keep_start: bool = False  # likewise, and they are the best until an update beats them. See `parse_recipe`
-    best_by: str = "loss"  # a figure's name in the log, such as bleu, bleu/zero_shot or loss/en-de
+    """For those translations"""
+    at_start: bool = False
+    """Also log the figures of the first weights, as update 0"""
+    keep_start: bool | None = None
+    """Likewise, and keep them until an update beats them. By default, for plain cross-entropy from trained weights"""
 
     @model_validator(mode="after")
     def _check(self) -> "ValidationSettings":
-        metrics = ("loss", "nll", "accuracy", *SAMPLE_METRICS)
-        if self.metric not in metrics:
+        if self.best_by is not None and self.metric not in _METRICS:
             raise ValueError(
-                f"best_by = {self.best_by!r} must be one of {', '.join(metrics)}, alone or as in bleu/zero_shot"
+                f"best_by = {self.best_by!r} must be one of {', '.join(_METRICS)}, alone or as in bleu/zero_shot"
             )
-        if self.metric in SAMPLE_METRICS and not self.sentences:
-            raise ValueError(f"best_by = {self.best_by!r} needs translations, so set sentences too, such as to 100")
+        if self.metric in SAMPLE_METRICS and self.sentences == 0:
+            raise ValueError(f"best_by = {self.best_by!r} needs translations, so leave out sentences = 0")
         return self
 
     @property
     def metric(self) -> str:
         """`best_by` without its direction or group."""
-        return self.best_by.partition("/")[0]
+        return (self.best_by or "").partition("/")[0]
 
     def cost(self, score: float) -> float:
         """A value of `best_by`, turned so that lower is better."""
@@ -76,67 +80,76 @@ class Stage(Settings):
     """One stretch of training, with an objective, an optimizer and a schedule of its own."""
 
     start_from: str | None = None
-    seed: int | None = Field(default=None, ge=0, lt=2**63)  # None: the recipe's
-    corpora: list[str] = []  # the names of those to train and validate on. Empty: all
-    objective: Annotated[str, AfterValidator(objectives.check_name)] = objectives.DEFAULT
-    alpha: NonNegativeFloat | None = None  # None: the loss's own default
+    """An earlier stage, whose best model this one starts from"""
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    """In place of the recipe's"""
+    corpora: list[str] = []
+    """The names of the corpora to train and validate on. Empty: all"""
+    objective: str = "ce"
+    """Or `"crossconst"`, or another [method](methods.md)"""
+    terms: dict[str, NonNegativeFloat] = {}
+    """The [terms](methods.md) to add to the objective, with their weights"""
+    alpha: NonNegativeFloat | None = None
+    """The weight of the objective's second part. For CrossConST it is the KL's, and 0.25 by default"""
     stop_gradient: bool = False
-    teacher: str | None = Field(default=None, min_length=1)  # an earlier stage's name, or else a model's folder
-    distill_temperature: float = Field(default=1.0, ge=0.01, le=100)
-    distill_beta: float = Field(default=0.0, ge=0, le=1)
+    """No gradient through the second pass, which then has no backward"""
+    teacher: str | None = Field(default=None, min_length=1)
+    """To distil from: an earlier stage's name, or else a model's folder"""
     label_smoothing: Fraction = 0.1
+    """As for the [losses](losses.md)"""
     smoothing: Literal["torch", "fairseq"] = "fairseq"
-    denoising: float = Field(default=0.0, ge=0, le=1, strict=True)  # the share of examples that are monolingual
+    """Whose formula for label smoothing"""
+    denoising: Share = 0.0
+    """The share of examples that are monolingual text to denoise"""
     noise: NoiseSettings = NoiseSettings()
 
-    terms: dict[Annotated[str, AfterValidator(known_terms.check_name)], NonNegativeFloat] = {}  # with their weights
-    contrastive_temperature: float = Field(default=0.1, ge=0.001)
-    substitution: SubstitutionSettings | None = None
-    back_translation: BackTranslationSettings | None = None
-    projection: ProjectionSettings | None = None
-    dispos: NonNegativeInt | None = None  # in place of the model's. None: that of the model that it starts from
-
     updates: Updates = Field(default=100_000, gt=0)
-    epochs: float | None = Field(default=None, gt=0, le=10**6, strict=True)  # in place of `updates`, which it then sets
+    """The most updates"""
+    epochs: float | None = Field(default=None, gt=0, le=10**6, strict=True)
+    """The stage's length in passes over its text, in place of `updates`"""
     freeze: Annotated[list[Part], AfterValidator(_check_frozen)] = []
+    """The parts not to train: one or two of `"embedding"`, `"encoder"` and `"decoder"`"""
     batch_tokens: int = Field(default=4096, gt=0, le=2**24)
+    """Sentences × the longest side, in one micro-batch of one process, for one pass"""
     accumulate: int = Field(default=1, gt=0, le=2**16)
+    """Micro-batches of each process in an update"""
     precision: Precision = "auto"
-    plain: list[Literal["loss", "add_norm", "attention", "graphs"]] = []  # the fast parts to do without
+    """Of the matrix products"""
+    plain: list[Literal["loss", "add_norm", "attention", "graphs"]] = []
+    """The fast parts to replace by plain torch: any of `"loss"`, `"add_norm"`, `"attention"` and `"graphs"`"""
 
     optimizer: Literal["torch", "apex"] = "torch"
+    """Whose fused Adam"""
     learning_rate: PositiveFloat = 7e-4
-    schedule: Literal["inverse_sqrt", "polynomial", "constant"] = "inverse_sqrt"
-    power: NonNegativeFloat = 1.0
+    """The peak"""
     warmup: Updates = 4000
+    """The updates of the linear rise to that peak"""
+    schedule: Literal["inverse_sqrt", "polynomial", "constant"] = "inverse_sqrt"
+    """How the rate goes on. A polynomial falls towards 0 at `updates`"""
+    power: NonNegativeFloat = 1.0
+    """The polynomial's"""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
+    """Adam's"""
     epsilon: PositiveFloat = 1e-8
+    """Adam's"""
     weight_decay: NonNegativeFloat = 0.0
+    """Decoupled, as in AdamW"""
     clip: NonNegativeFloat = 0.0
+    """The largest norm of the gradient. 0 is no limit"""
 
     validate_every: PositiveInt = 1000
+    """In updates. The end is validated too"""
     validation: ValidationSettings = ValidationSettings()
     patience: NonNegativeInt = 0
+    """Stop after this many validations without a new best. 0 never does"""
     save_every: PositiveInt = 1000
+    """In updates. A new best is saved too, and so is the end"""
     log_every: PositiveInt = 100
+    """In updates"""
     keep_snapshots: NonNegativeInt = 1
+    """How many of the latest validated models to keep"""
     keep_best: NonNegativeInt = 0
-
-    @property
-    def task(self) -> str:
-        """What the stage trains, in words."""
-        parts = [self.objective] if self.denoising < 1 else []
-        if self.denoising > 0:
-            parts.append("denoising")
-        parts += [name for name, weight in self.terms.items() if weight]
-        parts += [key for key in ("back_translation", "substitution", "projection") if getattr(self, key)]
-        first, *others = parts
-        return f"{first} with {' and '.join(others)}" if others else first
-
-    @property
-    def needs_teacher(self) -> bool:
-        """Whether its objective reads `teacher`. A stage may have the key from [training], and no use for it."""
-        return "teacher" in objectives.named(self.objective).keys
+    """How many of the best models to keep"""
 
     def scores_like(self, other: "Stage") -> bool:
         """Whether a score of the best model under the other stage's settings compares with one under these."""

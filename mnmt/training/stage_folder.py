@@ -1,87 +1,134 @@
-"""A stage's folder: whether the stage has finished, and the models that it keeps beside its checkpoint."""
+"""A stage's folder. It is itself the stage's best model, and also has its checkpoint, snapshots and log."""
 
+import dataclasses
+from collections.abc import Collection, Mapping
 from pathlib import Path
+
+from torch import Tensor
 
 from mnmt import storage
 from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Model, model_files
-from mnmt.terminal import console
-from mnmt.training import checkpoint, journal, snapshots
+from mnmt.settings import validate
+from mnmt.training.progress import Header, Progress
 from mnmt.training.stage import Stage
 
+CHECKPOINT = "last.safetensors"
 #: A finished stage's checkpoint may be removed. This file tells an unfinished stage that lost its own from such a one.
 UNFINISHED = "UNFINISHED"
 
 
-def mark_unfinished(folder: Path) -> None:
-    """Before a stage's first update, and before it trains on."""
-    if not (folder / UNFINISHED).exists():
-        with storage.replacing(folder / UNFINISHED) as partial:
-            partial.write_text("This stage has not finished. A model here is only its best so far.\n", encoding="utf-8")
+@dataclasses.dataclass(frozen=True)
+class Snapshots:
+    """Models from along the way, for `mnmt average`. Each is a folder that is named for its update."""
+
+    path: Path
+
+    def of(self, update: int) -> Path:
+        """Where the snapshot of that update is."""
+        return self.path / f"{update:08}"
+
+    def updates(self) -> list[int]:
+        """Those that have a snapshot, in order. A folder that the user named is not a snapshot."""
+        return sorted(int(path.name) for path in self.path.glob("[0-9]" * 8))
+
+    def save(self, model: Model, update: int) -> None:
+        """In place of one of that update from before a restart."""
+        storage.remove(self.of(update))
+        with storage.replacing(self.of(update)) as partial:
+            model.save(partial)
+
+    def remove(self, updates: Collection[int]) -> None:
+        """Each goes in one step."""
+        for update in updates:
+            storage.remove(self.of(update))
 
 
-def mark_finished(folder: Path) -> None:
-    """After its last checkpoint."""
-    with storage.writing(folder):
-        (folder / UNFINISHED).unlink(missing_ok=True)
+class StageFolder:
+    """Only the process that holds its lock writes to it."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.latest = Snapshots(path / "snapshots")
+        self.best = Snapshots(path / "best")
 
-def has_finished(folder: Path) -> bool:
-    """The checkpoint knows. Without one, a stage has finished if it has a model and is not marked otherwise."""
-    stored = checkpoint.read_header(folder)
-    if stored is not None:
-        return stored.progress.has_finished(stored.stage)
-    return (folder / CARD).exists() and not (folder / UNFINISHED).exists()
-
-
-def is_only_a_model(folder: Path) -> bool:
-    """Whether the stage has finished, and its checkpoint was removed to save space. It is then kept as it is."""
-    return not (folder / checkpoint.FILE_NAME).exists() and has_finished(folder)
-
-
-def check_whole(folder: Path) -> None:
-    """Raises if the stage can neither go on nor count as finished, because files of it were removed."""
-    stored = checkpoint.read_header(folder)
-    if stored is None:
-        if (folder / CARD).exists() and (folder / UNFINISHED).exists():
+    def header(self) -> Header | None:
+        """That of its checkpoint, which a stage has from before its first update."""
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            return None
+        try:
+            text = storage.read_header(path)
+        except storage.DamagedError as error:
             raise MnmtError(
-                f"stage {folder.name} has not finished, and its checkpoint is gone. To train it from its start, remove "
-                f"{folder}. To take its best model so far as its result, remove {folder / UNFINISHED}."
+                f"{error}. Put a copy back, or remove the file. A stage that had finished needs no checkpoint."
+            ) from None
+        return validate(Header, storage.unstamp("checkpoint", text, path), path)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those of its checkpoint."""
+        return storage.read_tensors(self.path / CHECKPOINT)
+
+    def has_model(self) -> bool:
+        """It has one from its first validation on."""
+        return (self.path / CARD).exists()
+
+    def has_begun(self) -> bool:
+        """Whether it has a checkpoint or a model."""
+        return (self.path / CHECKPOINT).exists() or self.has_model()
+
+    def has_finished(self) -> bool:
+        """The checkpoint knows. Without one, a stage has finished if it has a model and is not marked otherwise."""
+        if stored := self.header():
+            return stored.progress.has_finished(stored.stage)
+        return self.has_model() and not (self.path / UNFINISHED).exists()
+
+    def is_only_a_model(self) -> bool:
+        """Whether the stage has finished, and its checkpoint was removed to save space. It is then kept as it is."""
+        return not (self.path / CHECKPOINT).exists() and self.has_finished()
+
+    def check_whole(self) -> None:
+        """Raises if the stage can neither go on nor count as finished, because files of it were removed."""
+        stored = self.header()
+        if stored is None and self.has_model() and not self.has_finished():
+            raise MnmtError(
+                f"stage {self.name} has not finished, and its checkpoint is gone. To train it from its start, remove "
+                f"{self.path}. To take its best model so far as its result, remove {self.path / UNFINISHED}."
             )
-        return
-    missing = [path for path in model_files(folder) if not path.exists() and path.name != CARD]  # a card is rewritten
-    if missing and stored.progress.best_score is not None:
-        raise MnmtError(
-            f"stage {folder.name} has lost its best model: there is no {missing[0]}. Put it back, or remove {folder} "
-            "to train the stage from its start."
-        )
+        missing = [
+            path for path in model_files(self.path) if not path.exists() and path.name != CARD
+        ]  # it is rewritten
+        if stored and missing and stored.progress.best_score is not None:
+            raise MnmtError(
+                f"stage {self.name} has lost its best model: there is no {missing[0]}. Put it back, or remove "
+                f"{self.path} to train the stage from its start."
+            )
 
+    def mark_unfinished(self) -> None:
+        """Before a stage's first update, and before it trains on."""
+        if not (self.path / UNFINISHED).exists():
+            with storage.replacing(self.path / UNFINISHED) as partial:
+                partial.write_text("This stage has not finished. A model here is only its best so far.\n", "utf-8")
 
-def warn_if_cut_short(folder: Path, stage: Stage) -> None:
-    """Of a stage that is only a model. It may never have been marked as unfinished, so its log is the evidence."""
-    if stage.patience or stage.epochs or not is_only_a_model(folder):
-        return
-    logged = [entry["update"] for entry in journal.read(folder)]
-    if logged and max(logged) < stage.updates:
-        console.print(
-            f"warning: the log of stage {folder.name} ends at update {max(logged)} of {stage.updates}, but with no "
-            f"checkpoint its model is taken as it is. To train it from its start, remove {folder}."
-        )
+    def mark_finished(self) -> None:
+        """After its last checkpoint."""
+        with storage.writing(self.path):
+            (self.path / UNFINISHED).unlink(missing_ok=True)
 
+    def save_models(self, model: Model, stage: Stage, progress: Progress) -> None:
+        """After a validation."""
+        update = progress.update
+        if update == progress.best_update:
+            model.save(self.path)
+        if update in progress.best_snapshots:
+            self.best.save(model, update)
+        if stage.keep_snapshots and update > 0:
+            self.latest.save(model, update)
+            self.latest.remove([each for each in self.latest.updates() if each <= update][: -stage.keep_snapshots])
 
-def save_models(folder: Path, model: Model, stage: Stage, progress: checkpoint.Progress) -> None:
-    """After a validation. The folder itself always holds the best model so far."""
-    update = progress.update
-    if update == progress.best_update:
-        model.save(folder)
-    if update in progress.best_snapshots:
-        snapshots.save(folder / snapshots.BEST, model, update)
-    if stage.keep_snapshots and update > 0:
-        snapshots.save(folder / snapshots.LATEST, model, update)
-        snapshots.keep_latest(folder / snapshots.LATEST, stage.keep_snapshots, update)
-
-
-def drop_beaten_snapshots(folder: Path, stage: Stage, progress: checkpoint.Progress) -> None:
-    """After a checkpoint and not before, so that no checkpoint names a snapshot that is gone."""
-    if stage.keep_best and progress.best_snapshots:
-        snapshots.keep_only(folder / snapshots.BEST, progress.best_snapshots)
+    def save_checkpoint(self, header: Header, tensors: Mapping[str, Tensor]) -> None:
+        """Beaten snapshots go after it and not before, so that no checkpoint names one that is gone."""
+        storage.write_tensors(self.path / CHECKPOINT, tensors, storage.stamp("checkpoint", header.model_dump()))
+        if header.stage.keep_best and header.progress.best_snapshots:
+            self.best.remove(set(self.best.updates()) - header.progress.best_snapshots.keys())

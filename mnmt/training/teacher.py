@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mnmt.model.folder import Model
 from mnmt.model.transformer import Transformer
-from mnmt.training.freezing import Part
+from mnmt.training.stage import Part
 from mnmt.training.weights import Weights
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mnmt.model.transformer import Transformer
-from mnmt.training.freezing import Part, part_of
 from mnmt.training.shapes import round_up
+from mnmt.training.stage import Part
 
 _ALIGNMENT = 64  # elements: each tensor starts where the widest load can
 BLOCK = 1024  # the vector is a whole number of these
@@ -28,7 +28,7 @@ class Weights:
     def __init__(self, network: Transformer, dtype: torch.dtype, frozen: Collection[Part] = ()) -> None:
         parameters = dict(network.named_parameters())
         for name, parameter in parameters.items():
-            parameter.requires_grad_(part_of(name) not in frozen)
+            parameter.requires_grad_(_part_of(name) not in frozen)
         trained = [name for name in parameters if parameters[name].requires_grad]
         factors = [] if dtype == torch.float32 else network.factor_names()
         cast = [name for name in factors if parameters[name].requires_grad]
@@ -106,3 +106,12 @@ class Weights:
         if self._cast_size:
             torch._foreach_copy_(self._rounded_slots, found[exact:])
             self.gradient[: self._cast_size].add_(self._rounded_gradient)
+
+
+def _part_of(parameter: str) -> Part:
+    """By its name in the network. A stack has its positions and its last norm, and the embedding the output's bias."""
+    if parameter.startswith("encoder"):
+        return "encoder"
+    if parameter.startswith("decoder"):
+        return "decoder"
+    return "embedding"

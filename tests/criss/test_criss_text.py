@@ -13,7 +13,7 @@ from mnmt.data import cleaning
 from mnmt.data.corpus import find_bitexts, find_texts
 from mnmt.data.text import read_lines, write_lines
 from mnmt.model.folder import Model, weights_digest
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 from tiny import train
 from toy_criss import RECIPE, ROOT, criss, rows, until_round_1_has_mined
 

@@ -10,8 +10,9 @@ import mnmt
 from manual import blocks, read
 from mnmt import MnmtError
 from mnmt.model.folder import read_card
-from mnmt.training import checkpoint, feed
-from mnmt.training.recipe import parse_recipe
+from mnmt.training import feed
+from mnmt.training.recipe_file import parse_recipe
+from mnmt.training.stage_folder import StageFolder
 from tiny import RECIPE, log, train
 
 GERMAN = {"en-de", "de-en"}
@@ -88,7 +89,7 @@ def test_a_stage_that_trains_no_more_claims_no_new_direction(corpus, out):
 def test_the_best_model_is_scored_again_on_the_new_corpora(corpus, out):
     (before,) = log(out / "first", "valid")
     train(corpus, out, *IN_TURN, 'stages.first.corpora=["fr"]', stages=["first"], allow_changes=True)
-    assert checkpoint.read_header(out / "first").progress.best_score > before["loss"]  # it has never seen French
+    assert StageFolder(out / "first").header().progress.best_score > before["loss"]  # it has never seen French
 
 
 def test_a_denoising_stage_chooses_among_the_monolingual_corpora(corpus, tmp_path, drawn):
@@ -131,4 +132,4 @@ def test_the_manuals_recipes_and_python(corpus, tmp_path, monkeypatch):
     )
     (python,) = blocks(page, "python")
     exec(python, {})
-    assert checkpoint.read_header(Path("runs/second/final")).stage.alpha == 0.5
+    assert StageFolder(Path("runs/second/final")).header().stage.alpha == 0.5

@@ -39,7 +39,7 @@ def prepare(tmp_path):
     corpora = [f'data.{split}=[{{pairs = ["en-de"], tsv = "{split}*.tsv"}}]' for split in ("train", "valid", "test")]
 
     def prepare(*overrides):
-        mnmt.prepare(make_recipe(tmp_path, "version=2", "data.max_length=99", *corpora, *overrides), tmp_path / "run")
+        mnmt.prepare(make_recipe(tmp_path, "data.max_length=99", *corpora, *overrides), tmp_path / "run")
         return PreparedData(tmp_path / "run" / "data")
 
     return prepare
@@ -52,7 +52,7 @@ def pairs_of(data, stream):
 @pytest.mark.parametrize("key", FAULTY)
 def test_each_key_leaves_out_its_own_kind(tmp_path, prepare, key):
     write_tsv(tmp_path / "train.tsv", [GOOD, *FAULTY.values()])
-    data = prepare(f"data.clean.{key}={3 if key == 'max_ratio' else 'true'}")
+    data = prepare("data.clean.overlap=false", f"data.clean.{key}={3 if key == 'max_ratio' else 'true'}")
     kept = [tuple(" ".join(side.split()) for side in pair) for name, pair in FAULTY.items() if name != key]
     assert pairs_of(data, data.streams("train")[0]) == [GOOD, *kept]
     assert data.manifest.shards[0].cleaned == {key: 1}
@@ -69,13 +69,6 @@ def test_the_log_counts_each_kind_by_file(tmp_path, prepare, capsys):
     ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_overlap_always_warns(tmp_path, prepare, capsys, version):
-    write_tsv(tmp_path / "train.tsv", [GOOD, FAULTY["overlap"], ("a bird sings", "Es singt.")])
-    assert prepare(f"version={version}").manifest.shards[0].pairs == 3
-    assert "train.tsv: 2 of 3 en-de pairs have text that is also in a validation or test set" in capsys.readouterr().err
-
-
 def test_a_test_set_that_comes_later_was_not_checked(tmp_path, prepare, capsys):
     write_tsv(tmp_path / "train.tsv", [GOOD])
     prepare()
@@ -84,15 +77,6 @@ def test_a_test_set_that_comes_later_was_not_checked(tmp_path, prepare, capsys):
     write_tsv(tmp_path / "test2.tsv", [GOOD])
     prepare()
     assert "test2.tsv came into data.test after the data was prepared" in capsys.readouterr().err
-
-
-def test_cleaning_by_overlap_needs_the_test_sets(tmp_path, prepare, capsys):
-    write_tsv(tmp_path / "train.tsv", [GOOD])
-    (tmp_path / "test.tsv").unlink()
-    with pytest.raises(MnmtError, match=r"data\.clean\.overlap needs the test sets: there is no"):
-        prepare("data.clean.overlap=true")
-    prepare()
-    assert "warning: data.test cannot be scored as it is" in capsys.readouterr().err
 
 
 def test_a_language_that_cannot_be_identified_is_kept(tmp_path, prepare, capsys):
@@ -201,3 +185,10 @@ def test_a_weight_multiplies_how_often_a_corpus_is_drawn(tmp_path, prepare):
     assert collections.Counter(np.concatenate(window).tolist()) == {0: 42, 1: 28}  # 70 pairs, as 60 to 4 × 10
     assert [len(stream) for stream in data.streams("train", ["own"])] == [10]
     assert len(data.streams("valid", ["own"])) == 2  # none has that name, so all validate
+
+
+def test_a_test_set_that_is_not_there_yet_is_only_a_warning(tmp_path, prepare, capsys):
+    write_tsv(tmp_path / "train.tsv", [GOOD, ("a bird sings", "Es singt.")])
+    (tmp_path / "test.tsv").unlink()
+    assert prepare().manifest.shards[0].cleaned == {"overlap": 1}
+    assert "warning: data.test cannot be scored as it is" in capsys.readouterr().err

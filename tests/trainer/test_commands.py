@@ -1,6 +1,7 @@
 """The commands, as a user runs them."""
 
 import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -27,7 +28,6 @@ def test_translate_answers_each_line_as_it_arrives(trained):
             assert process.stdout.readline().decode() == f"{translation}\n"
         rest, errors = process.communicate(b"the " * 50 + b"\n\xff\n")
     assert (process.returncode, rest.count(b"\n")) == (1, 1)
-    assert b"warning: line 4 has 50 pieces" in errors
     assert b"error: standard input, line 5, is not UTF-8" in errors
     assert b"Traceback" not in errors
 
@@ -56,23 +56,16 @@ def test_demo(tmp_path):
     assert translator.translate(["The dog sees the king."], to="de") == ["Der Hund sieht den König."]
 
 
-def test_a_demo_that_began_with_version_1_goes_on_with_it(tmp_path, monkeypatch):
-    def stop(recipe, out, device):
-        given.append(recipe)
-        raise InterruptedError
-
+def test_a_demo_that_has_begun_goes_on_with_the_recipe_that_it_wrote(tmp_path, monkeypatch):
     given = []
-    monkeypatch.setattr(demo.run, "train", stop)
+    monkeypatch.setattr(demo.run, "train", lambda recipe, *_, **__: given.append(recipe) or sys.exit())
     monkeypatch.setattr(demo, "write_toy_corpus", lambda *_: None)
-    first = {"version": 1, "pretrained_updates": 600, "final_updates": 900}
-    with mock.patch.object(demo, "_CURRENT", first), pytest.raises(InterruptedError):
+    with mock.patch.object(demo, "RECIPE", demo.RECIPE.replace("400", "600")), pytest.raises(SystemExit):
         demo.run_demo(tmp_path / "old", "cpu")
-    for name in ("old", "new", "new"):
-        with pytest.raises(InterruptedError):
+    for name in ("old", "new"):
+        with pytest.raises(SystemExit):
             demo.run_demo(tmp_path / name, "cpu")
-    old, resumed_old, new, resumed_new = given
-    assert (resumed_old, resumed_new) == (old, new)
-    assert (old.data.normalization, new.data.normalization) == ("nmt_nfkc", "lossless")
+    assert [recipe.stages["pretrained"].updates for recipe in given] == [600, 600, 400]
 
 
 def test_a_tilde_after_an_equals_sign_is_the_home_folder(trained, tmp_path):

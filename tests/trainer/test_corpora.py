@@ -111,8 +111,8 @@ def save(tmp_path):
 def read(tmp_path):
     """The pairs of the corpus that these keys give in a recipe."""
 
-    def read(keys, pairs='["en-de"]', version=2):
-        recipe = make_recipe(tmp_path, f"version={version}", f"data.train=[{{pairs = {pairs}, {keys}}}]")
+    def read(keys, pairs='["en-de"]'):
+        recipe = make_recipe(tmp_path, f"data.train=[{{pairs = {pairs}, {keys}}}]")
         bitexts = find_bitexts(recipe.data.train, tmp_path)
         require_files([path for bitext in bitexts for path in bitext.paths])
         return [pair for bitext in bitexts for pair in bitext]
@@ -152,7 +152,7 @@ def test_a_file_is_read_by_its_suffix(save, read, name):
     save(name, ONE_FILE[name])
     assert read(f'file = "{name}"') == PAIRS
     if name.endswith(".tsv"):
-        assert read(f'tsv = "{name}"') == read(f'tsv = "{name}"', version=1) == PAIRS
+        assert read(f'tsv = "{name}"') == PAIRS
 
 
 def sgml(sentences):
@@ -283,8 +283,6 @@ def test_quotation_marks_that_may_be_text_need_the_key(save, read):
         read('tsv = "x.tsv"')
     assert read('tsv = "x.tsv", quoting = "spreadsheet"')[1] == ("No.", "Nein.")
     assert read('tsv = "x.tsv", quoting = "none"')[1] == ('"No."', '"Nein."')
-    with pytest.warns(UserWarning, match="They are kept as text"):
-        assert read('tsv = "x.tsv"', version=1)[1] == ('"No."', '"Nein."')
 
 
 @pytest.mark.parametrize(
@@ -307,9 +305,6 @@ def test_a_first_sentence_may_be_spelt_like_a_language_code(save, read):
 
 
 def test_a_first_row_that_names_a_language_can_be_a_pair(save, read):
-    save("x.tsv", "English\tEnglisch\n")
-    with pytest.warns(UserWarning, match="It is read as a pair"):
-        assert read('tsv = "x.tsv"', version=1) == [("English", "Englisch")]
     save("x.tsv", "German\tEnglish\n")
     assert read('tsv = "x.tsv", columns = [1, 2], quoting = "none"') == [("German", "English")]
 
@@ -419,7 +414,11 @@ def test_mined_pairs_are_trained_on_as_they_are_written(tmp_path, save):
     assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
 
     corpora = [f'data.{split}=[{{pairs = ["de-en"], tsv = "mined.tsv"}}]' for split in ("train", "valid")]
-    mnmt.train(make_recipe(tmp_path, "version=2", "training.updates=1", *corpora), tmp_path / "run", stages=["first"])
+    mnmt.train(
+        make_recipe(tmp_path, "data.clean.overlap=false", "training.updates=1", *corpora),
+        tmp_path / "run",
+        stages=["first"],
+    )
     data = PreparedData(tmp_path / "run/data")
     stream = data.streams("train")[0]
     taught = {tuple(data.vocabulary.decode(side.tolist()) for side in stream.pair(i)) for i in range(len(stream))}

@@ -86,7 +86,8 @@ def test_bad_pairs_are_dropped_as_pairs_and_counted(tmp_path):
     rows = ["one\teins", " \tleer", "two\t" + "lang " * 50, "", "three\tdrei"]
     (tmp_path / "en-de.tsv").write_text("\n".join(rows))
     corpus = '[{pairs = ["en-de"], tsv = "{pair}.tsv"}]'
-    mnmt.prepare(make_recipe(tmp_path, f"data.train={corpus}", f"data.valid={corpus}"), tmp_path / "run")
+    recipe = make_recipe(tmp_path, f"data.train={corpus}", f"data.valid={corpus}", "data.clean.overlap=false")
+    mnmt.prepare(recipe, tmp_path / "run")
     data = PreparedData(tmp_path / "run" / "data")
     shard = data.manifest.shards[0]
     assert (shard.pairs, shard.empty, shard.too_long) == (2, 2, 1)

@@ -45,7 +45,12 @@ def test_the_loss_is_the_textbooks(teacher, corpus, tmp_path):
     only_valid = "data.train=[{pairs=['en-de'], files='valid.{lang}', both_ways=false}]"
     settings = [*STUDENT, *taught_by(teacher), only_valid, "model.dropout=0", "training.label_smoothing=0"]
     settings += ["stages.tuned.alpha=0.7", "stages.tuned.distill_temperature=2", "training.batch_tokens=1000"]
-    settings += ["training.validation.keep_start=true", "training.keep_best=3", "training.updates=1"]
+    settings += [
+        "training.validation.keep_start=true",
+        "training.keep_best=3",
+        "training.updates=1",
+        "data.clean.overlap=false",
+    ]
     stage = tune(None, corpus, tmp_path, *settings)
 
     english, german = ((corpus / f"valid.{language}").read_text().splitlines() for language in ("en", "de"))

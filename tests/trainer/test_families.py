@@ -30,11 +30,11 @@ from mnmt.model.families.names import short_names
 from mnmt.model.folder import Card, DecodingSettings, Model
 from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
 from mnmt.model.transformer import ModelSettings
-from mnmt.training import objectives
-from mnmt.training.batch import Passes
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
 from mnmt.training.forward import forward, output_layer
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 from mnmt.training.stage import Stage
 from oracle import assert_near, textbook
 from tiny import RECIPE, log
@@ -146,13 +146,13 @@ def our_batch(model, sources, targets, stage):
     vocabulary = model.vocabulary
     pairs = zip(vocabulary.encode(sources), vocabulary.encode(targets, target=True), strict=True)
     examples = [Example(source_tag(vocabulary, "de"), vocabulary.tag("en"), x, y) for x, y in pairs]
-    passes = Passes(examples, objectives.named(stage.objective)(stage), model.card.model.tags)
+    passes = BatchText(examples, Methods(stage).translating, model.card.model.tags)
     return passes.batch(passes.least_shape(0), normalizer=1)
 
 
 def our_logits(folder, sources, targets):
     model = Model.load(folder)
-    (group,) = our_batch(model, sources, targets, Stage()).groups
+    (group,) = our_batch(model, sources, targets, Stage()).joint_passes
     counted = group.target >= 0
     return model.network.logits(model.network(group.source, group.previous)[counted]), group.target[counted]
 
@@ -367,8 +367,8 @@ def test_a_bilingual_model_trains_one_way(imported, corpus, tmp_path):
 
 def test_sources_with_neither_pieces_nor_a_tag_fit_a_batch():
     examples = [Example(NO_TAG, NO_TAG, [], [5, 6])] * 3
-    passes = Passes(examples, objectives.named("ce")(Stage()), "marian")
-    (group,) = passes.batch(passes.least_shape(128), normalizer=1).groups
+    passes = BatchText(examples, Methods(Stage()).translating, "marian")
+    (group,) = passes.batch(passes.least_shape(128), normalizer=1).joint_passes
     assert group.source.sentences.owners.tolist() == [0, 0, 1, 1, 2, 2]
 
 
@@ -620,7 +620,7 @@ def test_the_manuals_export_translates_as_it_does_here(trained, tmp_path, monkey
 
 
 def test_a_lossless_vocabulary_stays_so_in_transformers(corpus, text, tmp_path):
-    mnmt.prepare(parse_recipe(f"version = 2\n{RECIPE}", [f"data.folder={corpus}"], "tiny.toml"), tmp_path / "run")
+    mnmt.prepare(parse_recipe(RECIPE, [f"data.folder={corpus}"], "tiny.toml"), tmp_path / "run")
     model = own_model(tmp_path / "run/data", tmp_path / "ours")
     assert model.vocabulary.is_lossless
     export_model(tmp_path / "ours", tmp_path / "theirs")

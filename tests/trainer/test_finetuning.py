@@ -1,5 +1,6 @@
 """Starting from a trained model: update 0, the defaults that stay, epochs, the constant schedule and freezing."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -11,18 +12,20 @@ import emulated_graphs
 import mnmt
 from counting import Operators
 from mnmt import MnmtError
-from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import Model, read_card
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
-from mnmt.training import checkpoint, epochs, memory, objectives
-from mnmt.training.batch import Passes
+from mnmt.training import memory, run
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
 from mnmt.training.feed import Feed
+from mnmt.training.folder import RunFolder
 from mnmt.training.forward import forward
-from mnmt.training.freezing import part_of
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 from mnmt.training.stage import Stage
+from mnmt.training.stage_folder import StageFolder
 from mnmt.training.update import Updater
+from mnmt.training.weights import _part_of as part_of
 from mnmt.world import World
 from tiny import log, state
 from tuning import TUNE, interrupted, tune, tuning_recipe, weights
@@ -46,34 +49,33 @@ def test_a_stage_that_only_does_harm_keeps_its_start(start, corpus, tmp_path, ca
     assert [path.name for path in (stage / "snapshots").iterdir()] == ["00000004"]
     messages = capsys.readouterr().err
     assert "no update of stage tuned improved the validation loss" in messages
-    assert "does not compare" not in messages
 
-    old = tune(start, corpus, tmp_path / "old", HARMFUL, "version=2")
-    assert checkpoint.read_header(old).progress.best_update > 0
-    assert torch.equal(state(old), state(stage))
-    assert "stage tuned does not compare its models with initial_model" in capsys.readouterr().err
+    unguarded = tune(start, corpus, tmp_path / "unguarded", HARMFUL, "training.validation.keep_start=false")
+    assert StageFolder(unguarded).header().progress.best_update > 0
+    assert torch.equal(state(unguarded), state(stage))
 
 
 def test_update_0_counts_once_in_a_resumed_run(start, corpus, tmp_path, monkeypatch):
     settings = [HARMFUL, "training.patience=2", "training.updates=20", "training.keep_best=2"]
     with interrupted(monkeypatch, after=1):
         tune(start, corpus, tmp_path, *settings)
-    assert checkpoint.read_header(tmp_path / "tuned").progress.update == 0
+    assert StageFolder(tmp_path / "tuned").header().progress.update == 0
     stage = tune(start, corpus, tmp_path, *settings)
     assert [line["update"] for line in log(stage, "valid")] == [0, 2, 4]
     assert (stage / "best" / "00000000").exists()
 
 
-def test_only_trained_weights_are_kept_by_default():
+def test_only_trained_weights_are_kept_by_default(corpus, tmp_path):
     text = (
         TUNE + '[stages.next]\nstart_from = "tuned"\n[stages.last]\nstart_from = "next"\nvalidation.keep_start = false'
     )
-    stages = parse_recipe(text, ["training.validation.sentences=3"], "test").stages.values()
+    mnmt.prepare(parse_recipe(text, [f"data.folder={corpus}", "training.validation.sentences=3"], "test"), tmp_path)
+    stages = RunFolder(tmp_path).recipe().stages.values()
     assert [stage.validation.keep_start for stage in stages] == [False, True, False]
     assert {stage.validation.sentences for stage in stages} == {3}
 
 
-def test_the_models_defaults_stay_unless_the_recipe_sets_them(start, corpus, tmp_path, capsys):
+def test_the_models_defaults_stay_unless_the_recipe_sets_them(start, corpus, tmp_path):
     def defaults(stage):
         card = read_card(stage)
         return card.max_length, card.decoding.beam, card.decoding.length_penalty
@@ -83,10 +85,7 @@ def test_the_models_defaults_stay_unless_the_recipe_sets_them(start, corpus, tmp
     assert defaults(first) == (50, 2, 0.5)
     assert defaults(tune(first, corpus, tmp_path / "b", short, "decoding.beam=5")) == (50, 5, 0.5)
     mnmt.train(mnmt.load_recipe(tmp_path / "b" / "run.json"), tmp_path / "b")
-    assert "resets" not in capsys.readouterr().err
-
-    assert defaults(tune(first, corpus, tmp_path / "c", short, "version=2")) == (256, 5, 1.0)
-    assert "resets what initial_model has: data.max_length: 50 → 256; decoding.beam: 2 → 5" in capsys.readouterr().err
+    assert defaults(tmp_path / "b" / "tuned") == (50, 5, 0.5)
 
 
 def test_epochs_at_a_constant_rate(start, corpus, tmp_path, monkeypatch):
@@ -94,7 +93,7 @@ def test_epochs_at_a_constant_rate(start, corpus, tmp_path, monkeypatch):
 
     def counted(feed):
         batches = next_update(feed)
-        sentences.extend(int(batch.groups[0].source.sentences.owners.max()) + 1 for batch in batches)
+        sentences.extend(int(batch.joint_passes[0].source.sentences.owners.max()) + 1 for batch in batches)
         return batches
 
     monkeypatch.setattr(Feed, "next_update", counted)
@@ -106,8 +105,8 @@ def test_epochs_at_a_constant_rate(start, corpus, tmp_path, monkeypatch):
 
     def planned(out, ranks):
         recipe = tuning_recipe(start, corpus, *settings, "training.epochs=2")
-        data = PreparedData(tmp_path / "data")
-        return epochs.with_updates(recipe, out, data, World(torch.device("cpu"), size=ranks)).stages["tuned"].updates
+        lineage = dataclasses.replace(run._settled(recipe, RunFolder(tmp_path)), run=RunFolder(out))
+        return run._plan(lineage, "tuned", World(torch.device("cpu"), size=ranks)).methods.stage.updates
 
     assert planned(tmp_path / "fresh", ranks=2) == updates // 2
     assert planned(tmp_path, ranks=2) == updates
@@ -159,7 +158,7 @@ def gradient_of(freeze, dtype=torch.float32, objective="crossconst"):
     updater = Updater(Transformer(settings, vocab_size=30, max_length=10), stage, dtype)
     weights = updater.weights
     weights.network.backends = Backends("cpu", "cpu")
-    passes = Passes([Example(3, 4, [5, 6], [7, 8, 9])], objectives.named(objective)(stage), "target")
+    passes = BatchText([Example(3, 4, [5, 6], [7, 8, 9])], Methods(stage).translating, "target")
     batch = passes.batch(passes.least_shape(99), normalizer=4, dropout=np.random.default_rng(0))
     loss = forward(weights.network, updater.output, batch).loss
     with Operators() as operators:

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import mnmt
-from mnmt import MnmtError, Translator, storage
+from mnmt import MnmtError, Translator, migrations, storage
 from mnmt.criss.loop import run_criss
 from mnmt.model.folder import Model, read_card
-from mnmt.training.inherited import with_initial_shape
+from mnmt.training import defaults, journal
+from mnmt.training.stage_folder import StageFolder
 from tiny import log
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
@@ -40,17 +41,29 @@ def test_recipe_v2():
 
 def test_recipe_v3(monkeypatch):
     monkeypatch.chdir(V1.parent)
-    recipe = with_initial_shape(mnmt.load_recipe("v3/recipe.toml"))
+    recipe = defaults.from_models(mnmt.load_recipe("v3/recipe.toml"))
     assert recipe.data.max_length == read_card(V1 / "run/only").max_length != 256
     assert recipe.data.normalization == "lossless"
-    assert recipe.stages["tuned"].validation.keep_start
 
 
-def test_a_run_v1_goes_on_with_its_own_recipe_where_its_recipe_has_become_v2(tmp_path):
+@pytest.mark.parametrize(("name", "version"), [("v1", 3), ("v1", None), ("v2", None), ("v3", None), ("criss", None)])
+def test_a_half_done_run_of_the_release_resumes_unchanged(tmp_path, monkeypatch, name, version):
+    """Each leaves out keys whose defaults have changed since. `expected.json` is from the release's unbroken run."""
+    monkeypatch.chdir(shutil.copytree(V1.with_name("half-done"), tmp_path / "copy"))
+    recipe = mnmt.load_recipe(f"{name}/recipe.toml", [f"version={version}"] if version else [])
+    for _ in range(2):  # the second time, from what this release has stored
+        if recipe.criss:
+            run_criss(recipe, Path(name, "run"), "cpu", False)
+        else:
+            mnmt.train(recipe, Path(name, "run"), device="cpu")
+    for stage, wanted in json.loads(Path(name, "expected.json").read_bytes()).items():
+        folder = Path(name, "run", stage)
+        assert [line["loss"] for line in journal.read(folder)] == pytest.approx(wanted["losses"], rel=2e-4)
+        assert StageFolder(folder).header().progress.best_update == wanted["best_update"]
+
+
+def test_a_run_v1_takes_its_own_run_json_as_its_recipe(tmp_path):
     out = shutil.copytree(V1 / "run", tmp_path / "run")
-    with pytest.raises(MnmtError, match=r"pass --set version=1 .* takes \S+/run/run\.json as its recipe\.$"):
-        mnmt.train(mnmt.load_recipe(V1 / "recipe.toml", ["version=2"]), out)
-    mnmt.prepare(mnmt.load_recipe(V1 / "recipe.toml", ["version=2", "version=1"]), out)
     recipe = mnmt.load_recipe(out / "run.json", ["training.updates=303", "training.log_every=1"])
     mnmt.train(recipe, out, allow_changes=True)
     wanted = json.loads((V1 / "expected.json").read_text(encoding="utf-8"))["next_losses"]
@@ -105,13 +118,6 @@ def test_a_round_v1_resumes_in_the_middle_of_its_training(tmp_path):
     assert_it_finishes(half_done_criss(tmp_path), 'training.plain=["attention"]')
 
 
-def test_a_criss_run_v1_goes_on_where_its_recipe_has_become_v2(tmp_path):
-    out = half_done_criss(tmp_path)
-    with pytest.raises(MnmtError, match="or pass --set version=1"):
-        assert_it_finishes(out, "version=2")
-    assert_it_finishes(out, "version=2", "version=1")
-
-
 #: Of every kind of settings, some keys that the fixture has at their defaults.
 LATER_KEYS = {"power", "span", "both_ways", "join", "vocab_type", "k", "length_penalty", "scale_embedding"}
 
@@ -137,21 +143,23 @@ def test_a_later_release_migrates_every_format_step_by_step(tmp_path, monkeypatc
     migrated = set()
 
     def steps(kind):
-        def to_2(content):
+        def to_2(content, path):
             return {"nested": content}
 
-        def to_3(content):
+        def to_3(content, path):
             migrated.add(kind)
             return content["nested"]
 
         return [to_2, to_3]
 
-    monkeypatch.setattr(storage, "MIGRATIONS", {kind: steps(kind) for kind in storage.MIGRATIONS})
+    monkeypatch.setattr(
+        migrations, "MIGRATIONS", {kind: own + steps(kind) for kind, own in migrations.MIGRATIONS.items()}
+    )
     out = half_done_criss(tmp_path)
     assert_it_finishes(out)
     assert migrated == {"recipe", "run", "data", "model", "checkpoint", "text", "round"}
-    assert json.loads((out / "run.json").read_text(encoding="utf-8"))["version"] == 3
-    assert storage.migrate("scores", {"nested": {"bleu": 1}}, 2, "scores.json") == {"bleu": 1}
+    assert json.loads((out / "run.json").read_text(encoding="utf-8"))["version"] == 4
+    assert migrations.migrate("scores", {"nested": {"bleu": 1}}, 2, "scores.json") == {"bleu": 1}
 
 
 def test_monolingual_data_v1_trains(tmp_path):

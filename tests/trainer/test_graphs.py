@@ -14,7 +14,8 @@ from mnmt import graphs
 from mnmt.decoding import translator
 from mnmt.decoding.search import TorchEngine
 from mnmt.model import transformer
-from mnmt.training import checkpoint, optimizer, startup, update, validation
+from mnmt.training import optimizer, startup, update, validation
+from mnmt.training.stage_folder import StageFolder
 from mnmt_kernels.loss import backends
 from oracle import assert_near
 from tiny import log, make_recipe, state, train_arguments
@@ -93,7 +94,7 @@ def test_overflows_inside_replays_are_skipped_and_made_up_for(corpus, tmp_path, 
     monkeypatch.setattr(graphs, "recorder_for", lambda _: None)
     always = train(corpus, tmp_path / "always", "training.precision=fp16", "training.log_every=1", stages=["first"])
     assert [line["update"] for line in log(always / "first")] == [1, 2, 3, 4, 5, 6]
-    headers = [checkpoint.read_header(out / "first") for out in (rarely, always)]
+    headers = [StageFolder(out / "first").header() for out in (rarely, always)]
     assert headers[0].progress.position == headers[1].progress.position
     assert_near(state(rarely / "first"), state(always / "first"), 0 if DEVICE == "cpu" else 1e-2)
 

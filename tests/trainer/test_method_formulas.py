@@ -7,14 +7,14 @@ import torch.nn.functional as F
 
 from mnmt.data.vocabulary import EOS
 from mnmt.devices import to_device
+from mnmt.methods import agreement, transport
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
-from mnmt.training import terms
-from mnmt.training.batch import Passes
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods, RecipeStage
 from mnmt.training.examples import Example
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.shapes import Shape
 from mnmt.training.stage import Stage
-from mnmt.training.terms import agreement, transport
 from oracle import assert_near
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -191,7 +191,7 @@ CASES = {
 def test_value_and_gradient(name, monkeypatch):
     monkeypatch.setattr(transport, "_ROWS", 4)
     keys, formula = CASES[name]
-    stage = Stage(label_smoothing=0, **keys)
+    stage = RecipeStage(label_smoothing=0, **keys)
     sizes = {"width": WIDTH, "heads": HEADS, "ffn": 24, "encoder_layers": 2, "decoder_layers": 1}
     settings = ModelSettings(**sizes, dropout=0, output_bias=True, dispos=stage.dispos or 0)
     network = Transformer(settings, vocab_size=30, max_length=10).to(DEVICE)
@@ -203,7 +203,7 @@ def test_value_and_gradient(name, monkeypatch):
     expected_gradient = torch.cat([g.flatten() for g in torch.autograd.grad(expected, list(weights.values()))])
 
     examples = {"bridge": SOURCES, "augmented": MADE}.get(stage.objective, TRUE)
-    passes = Passes(examples, terms.objective_with_terms(stage.objective, stage), "target")
+    passes = BatchText(examples, Methods(stage).translating, "target")
     output = output_layer(network.embedding.weight, network.output_bias, stage)
     # Packed and exact; packed with filler; padded with filler.
     for longest_unpadded, filler in [(99, 0), (99, 5), (0, 5)] if DEVICE.type == "cpu" else [(0, 5)]:
@@ -215,7 +215,7 @@ def test_value_and_gradient(name, monkeypatch):
         gradient = torch.cat([g.flatten() for g in torch.autograd.grad(result.loss, network.parameters())])
         assert_near(result.loss.cpu(), expected, 1e-5)
         assert_near(gradient.cpu(), expected_gradient, 1e-5)
-        assert set(result.terms) == set(passes.objective.terms)
+        assert set(result.figures) == set(passes.objective.figures)
 
 
 def test_the_mix_takes_two_pieces_in_three_from_the_target():
@@ -228,4 +228,4 @@ def test_the_mix_takes_two_pieces_in_three_from_the_target():
 
 def test_terms_share_their_passes_with_the_objective():
     stage = Stage(objective="crossconst", terms={"contrastive": 1, "alignment": 1, "agreement": 0})
-    assert list(terms.objective_with_terms(stage.objective, stage).passes()) == ["translation", "copy"]
+    assert list(Methods(stage).translating.passes) == ["translation", "copy"]

@@ -10,6 +10,7 @@ import pytest
 import mnmt
 from mnmt.data.corpus import training_files
 from mnmt.model.folder import read_card
+from mnmt.training.chosen import Methods
 from tiny import log
 
 SEARCH = Path(__file__).parents[2] / "recipes" / "search_weights.py"
@@ -55,8 +56,13 @@ def test_iwslt17_methods_has_the_same_stages(tmp_path):
     mnmt.train(recipe, tmp_path / "run", device="cpu", stages=stages)
     assert "de-it" in read_card(tmp_path / "run" / "direct").directions
     small = mnmt.load_recipe("multi30k-methods").stages
-    methods = {name: stage.task for name, stage in small.items() if stage.seed is None and "_pretrained" not in name}
-    assert {name: stage.task for name, stage in recipe.stages.items()} == methods
+    methods = {
+        name: Methods(stage).described()
+        for name, stage in small.items()
+        if stage.seed is None and "_pretrained" not in name
+    }
+    methods["dispos"] = "ce with dispos"  # there it is one stage, and here the second of two
+    assert {name: Methods(stage).described() for name, stage in recipe.stages.items()} == methods
 
 
 @pytest.mark.parametrize("name", ["multi30k-best", "multi30k-thirds"])

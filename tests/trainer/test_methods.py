@@ -10,13 +10,13 @@ import torch.nn.functional as F
 import emulated_graphs
 import mnmt
 from mnmt.data.vocabulary import EOS
+from mnmt.methods.back_translation import BackTranslation
+from mnmt.methods.projection import Projection
 from mnmt.model.export import export
 from mnmt.model.folder import Model, read_card
 from mnmt.model.packing import Packed
 from mnmt.training import batch, loop, optimizer
-from mnmt.training.methods.back_translation import BackTranslation
-from mnmt.training.methods.projection import Projection
-from mnmt.training.recipe import parse_recipe
+from mnmt.training.recipe_file import parse_recipe
 from oracle import assert_near
 from tiny import TWO_RANKS, log, run, state
 
@@ -78,8 +78,8 @@ def whole(train, tmp_path_factory):
 @pytest.fixture
 def examples(monkeypatch):
     """Of every batch that is trained on or measured."""
-    seen, init = [], batch.Passes.__init__
-    monkeypatch.setattr(batch.Passes, "__init__", lambda self, own, *x: seen.extend(own) or init(self, own, *x))
+    seen, init = [], batch.BatchText.__init__
+    monkeypatch.setattr(batch.BatchText, "__init__", lambda self, own, *x: seen.extend(own) or init(self, own, *x))
     return seen
 
 
@@ -125,6 +125,7 @@ def test_back_translation_makes_zero_shot_pairs_by_the_model_as_it_stands(train,
 
     monkeypatch.setattr(BackTranslation, "_translate", noting_the_model)
     settings = ["stages.sources.back_translation.top_k=0", "training.updates=6", "training.batch_tokens=500"]
+    settings.append("stages.sources.back_translation.drop_loops=false")  # so young a model makes little else
     train(tmp_path, *settings, stages=["sources"])
     assert not torch.equal(*(model.network.embedding.weight for model in models))
 
@@ -190,16 +191,16 @@ def test_substitution_replaces_its_share_of_words_and_resumes_without_the_files(
 
 def test_projection_by_hand(train, tmp_path, monkeypatch):
     def check(trainer):
-        (method,) = trainer.methods.all
+        *_, method = trainer.methods
         assert isinstance(method, Projection)
         weights, vocabulary = trainer.updater.weights, trainer.model.vocabulary
         feed = trainer.feed()
         batches = [each for _ in range(6) for each in feed.next_update()]
-        assert all(len(set(each.groups[0].source.tokens.tolist()) & {3, 4, 5}) == 1 for each in batches)
+        assert all(len(set(each.joint_passes[0].source.tokens.tolist()) & {3, 4, 5}) == 1 for each in batches)
 
         # The held-out gradient into German, one sentence at a time.
         network = copy.deepcopy(trainer.model.network).double()
-        (stream,) = [each for each in method.setting.data.streams("valid", ["held_out"]) if each.target == "de"]
+        (stream,) = [each for each in method.inputs.data.streams("valid", ["held_out"]) if each.target == "de"]
         total = 0
         for x, y in map(stream.pair, range(len(stream))):
             source, previous = ([vocabulary.tag("de"), *x, EOS], [EOS, *y])

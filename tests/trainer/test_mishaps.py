@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 import mnmt
 from forked import run_python
@@ -21,7 +22,11 @@ from mnmt.cli import main as cli
 from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import Model
 from mnmt.model.transformer import ModelSettings, Transformer
-from mnmt.training import checkpoint, loop, memory, run_folder, snapshots, stage_folder, update
+from mnmt.training import loop, memory, run, update
+from mnmt.training.folder import RunFolder
+from mnmt.training.progress import Progress
+from mnmt.training.stage import Stage
+from mnmt.training.stage_folder import StageFolder
 from mnmt.training.stopping import StopSignals
 from mnmt.world import World
 from tiny import assert_same_run, log, make_recipe, state, train, train_arguments
@@ -64,7 +69,7 @@ def run_out_of_memory():
 
 
 def saved_update(stage):
-    return checkpoint.read_header(stage).progress.update
+    return StageFolder(stage).header().progress.update
 
 
 def said(capsys):
@@ -112,14 +117,14 @@ def test_the_user_can_accept_an_unfinished_stages_model(corpus, half_done, copy,
     train(corpus, out)
     assert "warning: the log of stage first ends at update 3 of 6" in said(capsys)
     assert (out / "first/weights.safetensors").read_bytes() == (half_done / "first/weights.safetensors").read_bytes()
-    assert stage_folder.has_finished(out / "second")
+    assert StageFolder(out / "second").has_finished()
 
 
 def test_a_finished_stage_that_trains_on_is_unfinished_again(corpus, unbroken, copy):
     out = copy(unbroken)
     killed_at(1, corpus, out, "stages.first.updates=9", allow_changes=True)
     (out / "first" / "last.safetensors").unlink()
-    assert not stage_folder.has_finished(out / "first")
+    assert not StageFolder(out / "first").has_finished()
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "vocabulary.model"])
@@ -145,11 +150,12 @@ def test_a_restart_before_the_first_checkpoint_logs_the_first_weights_once(corpu
     assert [line["update"] for line in log(tmp_path / "first", "valid")] == [0]
 
 
-def test_a_snapshot_from_before_a_restart_does_not_push_out_the_new_one(tmp_path):
+def test_a_snapshot_from_before_a_restart_does_not_push_out_the_new_one(unbroken, tmp_path):
+    folder = StageFolder(tmp_path)
     for number in (2, 4, 6):
-        snapshots.path_of(tmp_path, number).mkdir()
-    snapshots.keep_latest(tmp_path, count=1, update=4)
-    assert snapshots.updates_in(tmp_path) == [4, 6]
+        folder.latest.of(number).mkdir(parents=True)
+    folder.save_models(Model.load(unbroken / "first"), Stage(), Progress(update=4))
+    assert folder.latest.updates() == [4, 6]
 
 
 # Other text
@@ -191,11 +197,11 @@ def test_the_text_may_change_until_a_stage_has_begun_and_not_after_it_has_finish
 def test_the_same_files_cleaned_otherwise_are_other_data(unbroken):
     """data.clean.overlap leaves out what the test sets hold, and those may change."""
     data = PreparedData(unbroken / "data")
-    run_folder.check_same_data(data, unbroken)
+    RunFolder(unbroken).check_data(data)
     shards = data.manifest.shards
     shards[0] = shards[0].model_copy(update={"pairs": shards[0].pairs - 1})
     with pytest.raises(MnmtError, match="other text"):
-        run_folder.check_same_data(data, unbroken)
+        RunFolder(unbroken).check_data(data)
 
 
 # A second command
@@ -205,7 +211,7 @@ def test_a_second_command_cannot_take_a_run_that_has_yet_to_save(corpus, tmp_pat
     def second_command():
         with pytest.raises(MnmtError, match=r"holds another run.*seed: 1 → 2"):
             train(corpus, tmp_path, "seed=2")
-        assert run_folder.read_recipe(tmp_path).seed == 1
+        assert RunFolder(tmp_path).recipe().seed == 1
         sys.exit()
 
     with before_call(1, loop.StageTrainer, "run", second_command), pytest.raises(SystemExit):
@@ -216,9 +222,16 @@ def test_a_command_that_lost_the_run_to_another_does_not_train_in_it(corpus, tmp
     def second_command():
         mnmt.prepare(make_recipe(corpus, "seed=2"), tmp_path)
 
-    with before_call(1, stage_folder, "check_whole", second_command), pytest.raises(MnmtError, match="seed: 2 → 1"):
+    record = run._record
+
+    def and_then_lose_it(*arguments):
+        record(*arguments)
+        with mock.patch.object(run, "_record", record):
+            second_command()
+
+    with mock.patch.object(run, "_record", and_then_lose_it), pytest.raises(MnmtError, match="seed: 2 → 1"):
         train(corpus, tmp_path)
-    assert not run_folder.has_begun(tmp_path)
+    assert not RunFolder(tmp_path).has_begun()
 
 
 def test_no_output_replaces_a_file_that_a_run_needs(unbroken, tmp_path):
@@ -318,7 +331,8 @@ def test_any_command_stops_cleanly(unbroken, tmp_path, monkeypatch, capsys, mish
 # Too little disk or memory
 
 
-@pytest.mark.parametrize("name", ["log.jsonl", "events.out.tfevents.*"])
+@pytest.mark.parametrize("name", ["log.jsonl", "tensorboard"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # TensorBoard writes in a thread
 def test_a_disk_that_others_fill_is_named_at_the_next_log_line(corpus, half_done, unbroken, copy, name):
     out = copy(half_done)
     open_file = Path.open
@@ -331,8 +345,17 @@ def test_a_disk_that_others_fill_is_named_at_the_next_log_line(corpus, half_done
             raise OSError(errno.ENOSPC, "No space left on device")
         return open_file(path, mode, *arguments, **options)
 
-    message = f"could not write .*{name}.*No space left.*intact"
-    with mock.patch.object(Path, "open", open_on_a_full_disk), pytest.raises(MnmtError, match=message):
+    def write_an_event(writer, data):
+        if name == "tensorboard" and next(appends) == 20:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(writer, data)
+
+    write = RecordWriter.write
+    with (
+        mock.patch.object(Path, "open", open_on_a_full_disk),
+        mock.patch.object(RecordWriter, "write", write_an_event),
+        pytest.raises(MnmtError, match=f"could not write .*{name}.*No space left.*intact"),
+    ):
         train(corpus, out)
     train(corpus, out)
     assert_same_run(out, unbroken)

@@ -13,8 +13,8 @@ from mnmt.model import transformer
 from mnmt.model.folder import Model
 from mnmt.model.linear import linear
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
-from mnmt.training import objectives
-from mnmt.training.batch import Passes
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.shapes import Shape
@@ -48,7 +48,7 @@ def run_batch(network, stage, route, filler=0):
     """The objective's result on EXAMPLES, with that many spare rows in each pass, and spare sentences and slots."""
     network.backends = route
     examples = [Example(0, tag, np.array(x, np.uint16), np.array(y, np.uint16)) for tag, x, y in EXAMPLES]
-    passes = Passes(examples, objectives.named(stage.objective)(stage), "target")
+    passes = BatchText(examples, Methods(stage).translating, "target")
     least = passes.least_shape(0 if route.attention == "torch" else 99)
     rows = (tuple(count + filler for count in side) for side in least[:2])
     shape = Shape(*rows, *(size + filler if size else 0 for size in least[2:]))
@@ -134,7 +134,7 @@ def test_with_dropout_neither_filler_nor_the_route_changes_a_loss_or_a_gradient(
     bare, filled = run_batch(network, stage, Backends("torch", "torch")), run_batch(network, stage, route, filler=70)
     assert_near(filled.loss, bare.loss, 3e-6)
     assert_near(gradient(filled.loss, network), gradient(bare.loss, network), 1e-5)
-    assert_near(*(torch.stack(list(each.terms.values())) for each in (filled, bare)), 3e-6)
+    assert_near(*(torch.stack(list(each.figures.values())) for each in (filled, bare)), 3e-6)
 
 
 def test_filler_gets_a_gradient_of_exactly_zero(route):
@@ -152,7 +152,7 @@ def test_the_two_passes_have_their_own_dropout_and_no_padding_is_projected(route
     for module in network.modules():
         if isinstance(module, nn.Linear | nn.LayerNorm):
             module.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1]))
-    assert run_batch(network, Stage(objective="rdrop"), route).terms["kl"] > 0.1
+    assert run_batch(network, Stage(objective="rdrop"), route).figures["kl"] > 0.1
     assert rows == {(2 * 13,), (2 * 12,)}
 
 

@@ -20,8 +20,9 @@ from mnmt.data.corpus import CleanSettings, Corpus, DataSettings, Monolingual, f
 from mnmt.data.noise import NoiseSettings
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
+from mnmt.recipes import built_in_recipes
 from mnmt.training.optimizer import learning_rate
-from mnmt.training.recipe import Recipe, built_in_recipes
+from mnmt.training.recipe import Recipe
 from mnmt.training.rounds import Criss
 from mnmt.training.stage import Stage
 from tiny import RECIPE, log, make_recipe
@@ -105,7 +106,7 @@ def test_each_recipe_starts_on_stand_in_files(tmp_path, name):
     for bitext in find_bitexts([*recipe.data.train, *recipe.data.valid], tmp_path):
         for path in bitext.paths:
             path.parent.mkdir(parents=True, exist_ok=True)
-            text = f"one {path.suffix}\ntwo words {path.suffix}\n".encode()
+            text = f"one {path.name}\ntwo words {path.name}\n".encode()
             path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
     mnmt.train(recipe, tmp_path / "run")
     assert log(tmp_path / "run" / "final")[0]["kl"] > 0

@@ -18,7 +18,9 @@ import mnmt
 from forked import run_python
 from mnmt import MnmtError, storage
 from mnmt.cli.main import app
-from mnmt.training import checkpoint, loop, run_folder, snapshots
+from mnmt.training import loop
+from mnmt.training.folder import RunFolder
+from mnmt.training.stage_folder import Snapshots, StageFolder
 from mnmt.training.weights import Weights
 from oracle import assert_near
 from tiny import TWO_RANKS, assert_same_run, log, run, state, train, train_arguments
@@ -58,7 +60,7 @@ def test_a_full_disk_at_any_write_then_the_same_run(corpus, tmp_path, unbroken, 
 def test_killed_while_saving_then_the_same_command(corpus, tmp_path, unbroken):
     arguments = train_arguments(corpus, tmp_path / "run")
     assert run_python(FAULTY, "kill", *arguments).returncode == -signal.SIGKILL
-    assert checkpoint.read_header(tmp_path / "run" / "second").progress.update == 2
+    assert StageFolder(tmp_path / "run" / "second").header().progress.update == 2
     assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     assert_same_run(tmp_path / "run", unbroken)
 
@@ -80,7 +82,7 @@ def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
     result = run_python(FAULTY, "memory", *train_arguments(corpus, tmp_path / "run"), ranks=2)
     assert result.returncode != 0
     assert "error: rank 1: out of memory with batch_tokens = 400" in result.stderr
-    assert checkpoint.read_header(tmp_path / "run" / "first").progress.update == 2
+    assert StageFolder(tmp_path / "run" / "first").header().progress.update == 2
 
 
 @pytest.mark.parametrize(("precision", "message"), [("fp32", "is nan at update 4"), ("fp16", "loss scale collapsed")])
@@ -94,7 +96,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(corpus, tmp_path, m
         patch.setattr(Weights, "add_gradient", spoil)
         with pytest.raises(MnmtError, match=f"{message}.*lower learning_rate"):
             train(corpus, tmp_path, f"training.precision={precision}")
-    assert checkpoint.read_header(tmp_path / "first").progress.update == 2
+    assert StageFolder(tmp_path / "first").header().progress.update == 2
     assert state(tmp_path / "first").isfinite().all()
     train(corpus, tmp_path, "training.learning_rate=1e-3", allow_changes=True, stages=["first"])
     assert [line["update"] for line in log(tmp_path / "first")] == [1, 2, 3, 4, 5, 6]
@@ -146,10 +148,10 @@ def test_early_stopping_keeps_the_best(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loop.Validator, "measure", lambda *_, **__: {"loss": next(losses)})
     settings = ["updates=99", "patience=2", "validate_every=1", "log_every=1000", "keep_snapshots=9", "keep_best=3"]
     train(corpus, tmp_path, *(f"training.{setting}" for setting in settings), stages=["first"])
-    progress = checkpoint.read_header(tmp_path / "first").progress
+    progress = StageFolder(tmp_path / "first").header().progress
     assert (progress.update, progress.best_update) == (6, 4)
     assert progress.best_snapshots == {4: 3.0, 6: 3.2, 5: 3.5}
-    assert snapshots.updates_in(tmp_path / "first" / "best") == [4, 5, 6]
+    assert Snapshots(tmp_path / "first" / "best").updates() == [4, 5, 6]
     assert "stopped early at update 6 of 99, since 2 validations" in " ".join(capsys.readouterr().err.split())
     best, fourth = (
         safetensors.torch.load_file(tmp_path / "first" / folder / "weights.safetensors")
@@ -226,7 +228,7 @@ def test_tidying_a_finished_run_loses_nothing(corpus, unbroken, tmp_path):
     train(tmp_path / "no text here", out, "decoding.beam=2")
     assert (out / "first" / "weights.safetensors").stat().st_mtime_ns == before
     assert torch.equal(state(out / "second"), state(unbroken / "second"))
-    assert run_folder.read_recipe(out).data.folder == corpus
+    assert RunFolder(out).recipe().data.folder == corpus
     assert storage.read_json(out / "first" / "model.json", "model")["decoding"]["beam"] == 2
     assert (out / "second" / "weights.safetensors").stat().st_mode == (out / "run.json").stat().st_mode
 
@@ -235,7 +237,7 @@ def test_the_best_is_scored_again_when_the_smoothing_changes(corpus, unbroken, t
     out = shutil.copytree(unbroken, tmp_path / "run")
     (out / "first" / "log.jsonl").write_bytes(b"\n\xff{\n")
     train(corpus, out, "training.label_smoothing=0.6", "training.updates=12", allow_changes=True, stages=["first"])
-    before, after = (checkpoint.read_header(folder / "first").progress for folder in (unbroken, out))
+    before, after = (StageFolder(folder / "first").header().progress for folder in (unbroken, out))
     assert after.best_loss > before.best_loss
     assert after.best_update > before.best_update
 
@@ -251,7 +253,7 @@ def test_ruined_weights_are_not_saved_and_a_shortened_stage_still_leaves_a_model
     rarely = ["training.validate_every=99", "training.save_every=1"]
     with pytest.raises(MnmtError, match="validation loss is nan after update 1"):
         train(corpus, tmp_path, *rarely, "training.learning_rate=1e30")
-    assert checkpoint.read_header(tmp_path / "first").progress.update == 0
+    assert StageFolder(tmp_path / "first").header().progress.update == 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop.StageTrainer, "_validate", lambda *_: sys.exit())
         with pytest.raises(SystemExit):

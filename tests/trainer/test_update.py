@@ -1,7 +1,6 @@
 """What an update asks of the device, the optimizer against torch's own, and the shapes of batches."""
 
 import copy
-import sys
 
 import numpy as np
 import pytest
@@ -12,8 +11,9 @@ from hypothesis import strategies as st
 import mnmt
 from counting import HostReads, Operators
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
-from mnmt.training import adam, loop, objectives, optimizer
-from mnmt.training.batch import Passes
+from mnmt.training import adam, loop, optimizer
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
 from mnmt.training.optimizer import Optimizer
 from mnmt.training.shapes import PLANNED, Shape, Shapes
@@ -22,7 +22,7 @@ from mnmt.training.update import Updater
 from mnmt.training.weights import Weights
 from mnmt.world import World
 from oracle import assert_near
-from tiny import log, make_recipe, state
+from tiny import make_recipe, state
 
 ALONE = World(torch.device("cpu"))
 
@@ -35,7 +35,7 @@ def count_calls(stage, micro_batches=1):
     """With Transformer-base's layers. The widths change no call."""
     updater = Updater(network_of(norm="post"), stage, torch.float16)
     updater.weights.network.backends = Backends("cpu", "cpu")  # the same operators as with Triton
-    passes = Passes([Example(3, 4, [5, 6], [7, 8, 9])], objectives.named(stage.objective)(stage), "target")
+    passes = BatchText([Example(3, 4, [5, 6], [7, 8, 9])], Methods(stage).translating, "target")
     batch = passes.batch(passes.least_shape(99), normalizer=4, dropout=np.random.default_rng(0))
     with Operators() as operators:
         updater.update([batch] * micro_batches, ALONE)
@@ -114,41 +114,6 @@ def test_apex_gets_the_same_steps(corpus, tmp_path, monkeypatch):
     assert_near(state(tmp_path / "apex" / "first"), state(tmp_path / "torch" / "first"), 1e-6)
 
 
-def test_a_new_objective_is_one_file(corpus, tmp_path, monkeypatch, capsys):
-    (tmp_path / "pull.py").write_text("""
-import torch
-from mnmt.losses import linear_cross_entropy
-from mnmt.training.examples import Example
-from mnmt.training.objectives._base import Objective, Pass, Result
-
-def sums(states):
-    members = states.sentence == torch.arange(states.most_sentences)[:, None]
-    return members.float() @ states.encoder.float()
-
-class Pull(Objective):
-    terms = (*Objective.terms, "distance")
-
-    def passes(self):
-        return {"translation": Pass(), "target": Pass(read=Example.as_copy, decodes=False)}
-
-    def __call__(self, states, output):
-        own = states["translation"]
-        ce = Result.of(*linear_cross_entropy(own.decoder, output.weight, own.target, **output.options))
-        distance = (sums(own) - sums(states["target"])).square().sum()
-        return Result(ce.loss + distance / 100, {**ce.terms, "distance": distance})
-
-OBJECTIVE = Pull
-""")
-    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
-    monkeypatch.setattr(objectives, "NAMES", [*objectives.NAMES, "pull"])
-    mnmt.train(make_recipe(corpus, "stages.second.objective=pull"), tmp_path / "run", device="cpu")
-    del sys.modules["mnmt.training.objectives.pull"]
-    lines = log(tmp_path / "run" / "second")
-    assert [line["loss"] for line in lines] == pytest.approx([x["ce"] + x["distance"] / 100 for x in lines], rel=1e-5)
-    assert lines[-1]["distance"] < 0.5 * lines[0]["distance"]
-    assert f"distance {lines[-1]['distance']:.3f}" in capsys.readouterr().err
-
-
 def test_a_stage_keeps_to_a_few_shapes(corpus, tmp_path, monkeypatch):
     batches = []
 
@@ -161,7 +126,7 @@ def test_a_stage_keeps_to_a_few_shapes(corpus, tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         mnmt.train(make_recipe(corpus), tmp_path, device="cpu")
     assert len({batch.shape for batch in batches}) <= PLANNED + 1
-    filler = np.concatenate([batch.groups[0].previous.sentences.owners.numpy() < 0 for batch in batches])
+    filler = np.concatenate([batch.joint_passes[0].previous.sentences.owners.numpy() < 0 for batch in batches])
     with_one_shape = 1 - (~filler).sum() / (len(batches) * 400)
     assert 0 < filler.mean() < with_one_shape / 2
 

@@ -13,9 +13,10 @@ import torch
 import mnmt
 from mnmt import MnmtError
 from mnmt.data.prepared import PreparedData, Stream
-from mnmt.training import checkpoint, snapshots
+from mnmt.training.progress import Progress
 from mnmt.training.sample import Direction, Sample, find_pairs
 from mnmt.training.stage import Stage, ValidationSettings
+from mnmt.training.stage_folder import Snapshots, StageFolder
 from tiny import log, make_recipe, state
 
 MULTI_WAY = 'data.valid.0.pairs=["en-de", "en-fr"]'
@@ -49,8 +50,8 @@ def test_a_directions_loss_is_that_of_validating_on_it_alone(corpus, tmp_path, w
 def test_the_scores_are_sacrebleus_and_choose_the_best(corpus, watched):
     lines = {line["update"]: line for line in log(watched, "valid")[1:]}
     ranked = sorted(lines, key=lambda update: -lines[update]["chrf/zero_shot"])
-    assert checkpoint.read_header(watched).progress.best_update == ranked[0]
-    assert snapshots.updates_in(watched / "best") == sorted(ranked[:2])
+    assert StageFolder(watched).header().progress.best_update == ranked[0]
+    assert Snapshots(watched / "best").updates() == sorted(ranked[:2])
 
     best = lines[ranked[0]]
     german, french = ((corpus / f"valid.{language}").read_text().splitlines() for language in ("de", "fr"))
@@ -64,18 +65,18 @@ def test_another_measure_scores_the_kept_models_again(corpus, tmp_path, watched)
     out = shutil.copytree(watched.parent, tmp_path / "run")
     with pytest.raises(MnmtError, match=r"best_by: chrf/zero_shot → loss.*--allow-changes"):
         train(corpus, out, "training.keep_best=2")
-    progress = checkpoint.read_header(train(corpus, out, "training.keep_best=2", allow_changes=True)).progress
+    progress = StageFolder(train(corpus, out, "training.keep_best=2", allow_changes=True)).header().progress
     losses = {line["update"]: line["loss"] for line in log(watched, "valid")}
     assert progress.best_score == losses[progress.best_update]
-    assert progress.best_snapshots == {update: losses[update] for update in snapshots.updates_in(watched / "best")}
+    assert progress.best_snapshots == {update: losses[update] for update in Snapshots(watched / "best").updates()}
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
         (["best_by=blue"], "must be one of loss"),
-        (["best_by=bleu"], "set sentences too"),
-        (["best_by=loss/de-fr"], "gives only loss, nll, accuracy, loss/de-en"),
+        (["best_by=bleu", "sentences=0"], "leave out sentences = 0"),
+        (["best_by=loss/de-fr"], "gives only loss, nll, accuracy, update, loss/de-en"),
         (["sentences=1", 'directions=["de-cs"]'], "has de-cs, but .* only for de-en, de-fr"),
     ],
 )
@@ -106,7 +107,7 @@ def test_the_sample_is_from_all_over_the_set(corpus, unbroken):
 def test_an_equal_score_is_no_new_best():
     """A young model's BLEU is 0 again and again, which must use up its patience."""
     stage = Stage(patience=2, keep_best=1, validation=ValidationSettings(sentences=1, best_by="bleu"))
-    progress = checkpoint.Progress()
+    progress = Progress()
     for update in (1, 2, 3):
         progress.update = update
         progress.note_validation(stage, score=0.0, loss=9.0 - update)
@@ -126,7 +127,7 @@ def test_the_plot_draws_the_log(watched, plotting):
 
 def test_a_run_without_bleu_is_drawn_by_its_loss_with_one_stage_after_the_other(unbroken, plotting):
     ((first, second),) = (axes.lines for axes in plotting.draw(unbroken).axes)
-    start = checkpoint.read_header(unbroken / "first").progress.best_update
+    start = StageFolder(unbroken / "first").header().progress.best_update
     assert first.get_ydata().tolist() == [line["loss"] for line in log(unbroken / "first", "valid")]
     assert second.get_xdata().tolist() == [start + 2, start + 4, start + 6]
 

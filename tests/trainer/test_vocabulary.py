@@ -78,16 +78,21 @@ def test_the_manual_lists_the_exceptions():
 
 
 @pytest.mark.parametrize("identity", [[], ["data.normalization=identity"]])
-def test_only_version_2_keeps_the_text(tmp_path, identity):
+def test_the_text_is_kept_unless_the_recipe_asks_for_nfkc(tmp_path, identity):
     (tmp_path / "x.tsv").write_text("".join(f"{line}\t{line}\n" for line in AS_WRITTEN), encoding="utf-8")
-    corpora = [f'data.{split}=[{{pairs = ["en-de"], tsv = "x.tsv"}}]' for split in ("train", "valid")]
-    back = {}
-    for version in (1, 2):
-        mnmt.prepare(make_recipe(tmp_path, f"version={version}", *corpora, *identity), tmp_path / str(version))
-        vocabulary = Vocabulary.load(tmp_path / str(version) / "data")
-        back[version] = list(map(vocabulary.decode, vocabulary.encode(AS_WRITTEN)))
-    assert back[2] == AS_WRITTEN
-    assert back[1][:3] == [*(AS_WRITTEN[:2] if identity else ["نمی دانیم", "你好,你饿了吗?"]), "Tu viens ? Oui !"]
+
+    def through(folder, *settings):
+        corpora = [f'data.{split}=[{{pairs = ["en-de"], tsv = "x.tsv"}}]' for split in ("train", "valid")]
+        mnmt.prepare(make_recipe(tmp_path, "data.clean.overlap=false", *corpora, *settings), tmp_path / folder)
+        vocabulary = Vocabulary.load(tmp_path / folder / "data")
+        return list(map(vocabulary.decode, vocabulary.encode(AS_WRITTEN)))
+
+    assert through("kept", *identity) == AS_WRITTEN
+    assert identity or through("nfkc", "data.normalization=nmt_nfkc")[:3] == [
+        "نمی دانیم",
+        "你好,你饿了吗?",
+        "Tu viens ? Oui !",
+    ]
 
 
 def test_a_model_writes_what_it_was_taught(tmp_path):
@@ -97,7 +102,12 @@ def test_a_model_writes_what_it_was_taught(tmp_path):
     corpus = '[{pairs = ["en-de"], tsv = "x.tsv", both_ways = false}]'
     schedule = [f"training.{key}=70" for key in ("updates", "validate_every", "save_every", "log_every")]
     recipe = make_recipe(
-        tmp_path, "version=2", f"data.train={corpus}", f"data.valid={corpus}", "model.dropout=0", *schedule
+        tmp_path,
+        "data.clean.overlap=false",
+        f"data.train={corpus}",
+        f"data.valid={corpus}",
+        "model.dropout=0",
+        *schedule,
     )
     mnmt.train(recipe, tmp_path / "run", stages=["first"], device="cpu")
     assert Translator.load(tmp_path / "run/first").translate(sources, to="de") == AS_WRITTEN[:3]

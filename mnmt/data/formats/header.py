@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,9 +42,7 @@ def find_columns(top: Sequence[Cells], path: Path, languages: Sequence[str], lay
     if first and (needs_header or _names_a_language(first, path, languages)):
         problem = not_found(path, first, layout.columns or languages)
         advice = "If that row is no header, give their numbers, as in columns = [1, 2]."
-        if needs_header or layout.quoting is not None:
-            raise MnmtError(f"{problem} {advice}")
-        warnings.warn(f"{problem} It is read as a pair. {advice}", stacklevel=1)  # as version 1 always has
+        raise MnmtError(f"{problem} {advice}")
     if any(map(is_scored, top)):
         return Columns(places=[1, 2], width=3, scored=True)
     return Columns(places=list(range(len(languages))), width=len(languages))

@@ -13,6 +13,6 @@ class Layout:
     """Whatever is None is left to the format, or to the file's own header."""
 
     columns: tuple[Column, ...] | None = None  # one for each language
-    quoting: Quoting | None = None
+    quoting: Quoting = "detect"
     delimiter: str | None = None
     shared: bool = False  # several language pairs read this file, so a column's place does not tell its language

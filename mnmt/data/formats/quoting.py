@@ -1,6 +1,5 @@
 """Whether the quotation marks in a TSV file are a spreadsheet's, or belong to the sentences."""
 
-import warnings
 from pathlib import Path
 
 from mnmt.data.formats.header import is_scored
@@ -11,11 +10,11 @@ from mnmt.errors import MnmtError
 ADVICE = 'If a spreadsheet saved it, give the corpus quoting = "spreadsheet".'
 
 
-def is_quoted(path: Path, delimiter: str, quoting: Quoting | None) -> bool:
+def is_quoted(path: Path, delimiter: str, quoting: Quoting) -> bool:
     """A spreadsheet wraps each cell that has a quotation mark in a pair of them, and doubles those inside.
 
     So one mark anywhere else shows that they are all text. A file whose only marks are pairs around a few cells can be
-    either. That is an error, but for version 1 recipes, whose `quoting` is None, where it has always been text.
+    either. That is an error.
     """
     if quoting in ("spreadsheet", "none"):
         return quoting == "spreadsheet"
@@ -43,11 +42,7 @@ def is_quoted(path: Path, delimiter: str, quoting: Quoting | None) -> bool:
         return True
     if scored:  # `mnmt mine` quotes nothing
         return False
-    problem = (
+    raise MnmtError(
         f"{path}, line {first_wrapped}, has a whole cell in quotation marks, which may or may not belong to the "
         f'sentence. {ADVICE} If they are text, give it quoting = "none".'
     )
-    if quoting == "detect":
-        raise MnmtError(problem)
-    warnings.warn(f"{problem} They are kept as text.", stacklevel=1)
-    return False

@@ -44,7 +44,7 @@ def read_rows(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[
 def read_sentences(path: Path, language: str = "", column: Column | None = None) -> Iterator[str]:
     """The sentences of one language: a plain file's lines, the segments of markup, or a column of any other format."""
     if column is not None or suffix_of(path) in _NEVER_PLAIN:
-        layout = Layout(columns=None if column is None else (column,), quoting="detect")
+        layout = Layout(columns=None if column is None else (column,))
         return (row[0] for row in read_rows(path, [language], layout))
     return _read_text(path, language)
 

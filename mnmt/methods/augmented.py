@@ -7,25 +7,27 @@ from collections.abc import Mapping
 
 from mnmt.losses import linear_cross_entropy
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import Objective, OutputLayer, Pass, Result, States
+from mnmt.training.method import Method
+from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 
-class Augmented(Objective):
+class Augmented(Method):
     """Both passes read a pair that was not rewritten."""
 
-    keys = ("alpha",)
-    terms = (*Objective.terms, "rewritten")
+    chosen_by = "objective"
+    reads = ("alpha",)
+    figures = (*Method.figures, "rewritten")
 
     def passes(self) -> dict[str, Pass]:
         return {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         true = states["translation"]
         made = states["rewritten"]
         ce = Result.of(*linear_cross_entropy(true.decoder, output.weight, true.target, **output.options))
         rewritten, _ = linear_cross_entropy(made.decoder, output.weight, made.target, **output.options)
         alpha = 1.0 if self.stage.alpha is None else self.stage.alpha
-        return Result(ce.loss + alpha * rewritten, {**ce.terms, "rewritten": rewritten})
+        return Result(ce.loss + alpha * rewritten, {**ce.figures, "rewritten": rewritten})
 
 
-OBJECTIVE = Augmented
+METHOD = Augmented

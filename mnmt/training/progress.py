@@ -1,22 +1,14 @@
-"""Everything that resuming a stage needs, in one file, so that replacing it is one atomic step."""
+"""What a checkpoint holds beside its tensors: how far its stage has come, and from where."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from mnmt import storage
 from mnmt.data.batching import Position
-from mnmt.errors import MnmtError
-from mnmt.model.folder import Model
-from mnmt.settings import Settings, validate
-from mnmt.training.methods.chosen import Methods
-from mnmt.training.optimizer import Optimizer
+from mnmt.settings import Settings
+from mnmt.training.chosen import RecipeStage
 from mnmt.training.stage import Stage
-
-FILE_NAME = "last.safetensors"
-_WEIGHT = "weight."
 
 
 class Progress(pydantic.BaseModel):
@@ -30,13 +22,6 @@ class Progress(pydantic.BaseModel):
     best_update: int = 0
     stale_validations: int = 0
     best_snapshots: dict[int, float] = {}  # their scores by update, from the best down
-
-    @pydantic.model_validator(mode="after")
-    def _score_by_the_loss(self) -> "Progress":
-        """A checkpoint with no `best_score` is from when only the loss could choose."""
-        if self.best_score is None:
-            self.best_score = self.best_loss
-        return self
 
     def note_validation(self, stage: Stage, *, score: float, loss: float) -> None:
         """Ranks the model of this update among those validated before. In a tie, the earlier one wins."""
@@ -77,7 +62,7 @@ class Progress(pydantic.BaseModel):
 
 
 class Origin(Settings):
-    """The past of a stage's weights. A checkpoint that is older than these keys has their defaults."""
+    """The past of a stage's weights."""
 
     weights: str | None = None  # the digest of the model of `start_from`, as it was when the stage began
     directions: Sequence[str] = ()  # all that they have been trained in, such as en-de
@@ -85,45 +70,9 @@ class Origin(Settings):
 
 
 class Header(Settings):
-    """What a checkpoint holds beside its tensors."""
+    """It is in the file's metadata, so that replacing the checkpoint is one atomic step."""
 
-    stage: Stage  # the settings that it is being trained with
+    stage: RecipeStage  # the settings that it is being trained with
     progress: Progress
     scaler: dict[str, Any]
     origin: Origin = Origin()
-
-
-def save(
-    folder: Path, model: Model, optimizer: Optimizer, methods: Methods, progress: Progress, origin: Origin
-) -> None:
-    """Replaces the checkpoint in `folder` with the weights, the progress, and the other parts' state."""
-    header = Header(stage=optimizer.stage, progress=progress, scaler=optimizer.loss_scale.state(), origin=origin)
-    weights = {_WEIGHT + name: weight for name, weight in model.network.state_dict().items()}
-    tensors = weights | optimizer.moments() | methods.state()
-    storage.write_tensors(folder / FILE_NAME, tensors, storage.stamp("checkpoint", header.model_dump()))
-
-
-def read_header(folder: Path) -> Header | None:
-    """None for a stage that has not begun."""
-    path = folder / FILE_NAME
-    if not path.exists():
-        return None
-    try:
-        text = storage.read_header(path)
-    except storage.DamagedError as error:
-        raise MnmtError(
-            f"{error}. Put a copy back, or remove the file. A stage that had finished needs no checkpoint."
-        ) from None
-    values = storage.unstamp("checkpoint", text, path)
-    return validate(Header, values, path)
-
-
-def restore(folder: Path, model: Model, optimizer: Optimizer, methods: Methods) -> None:
-    """Loads the checkpoint of a stage that has begun into `model`, `optimizer` and `methods`."""
-    header = read_header(folder)
-    assert header is not None
-    tensors = storage.read_tensors(folder / FILE_NAME)
-    weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
-    model.set_weights(weights, folder / FILE_NAME)
-    optimizer.restore(tensors, header.progress.update, header.scaler)
-    methods.restore(tensors, saved_with=header.stage)

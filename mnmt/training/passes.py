@@ -3,21 +3,19 @@
 A CUDA graph replays an objective, so it must not read a tensor's value on the host, nor make a shape depend on one.
 """
 
-import abc
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mnmt.losses import LossStats
 from mnmt.training.examples import Example
 
-if TYPE_CHECKING:
-    from mnmt.training.stage import Stage
-
 #: The target of a row that has none: filler, or a tag that the decoder is given.
 IGNORED = -100
+#: What the log shows of every objective.
+FIGURES = ("ce", "nll", "kl", "accuracy")
 
 
 class Pass(NamedTuple):
@@ -30,7 +28,7 @@ class Pass(NamedTuple):
     memory: str | None = None
     detach_memory: bool = False  # True: no gradient goes back to that pass
     trains_decoder: bool = True  # False: the gradient goes through the decoder, but to none of its parameters
-    by_teacher: bool = False  # True: through the stage's teacher. The objective must have "teacher" among its keys
+    by_teacher: bool = False  # True: through the stage's teacher. The method must have "teacher" in `reads`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Result:
     """Sums over the batch. The trainer divides them by the number of target tokens."""
 
     loss: Tensor
-    terms: Mapping[str, Tensor]  # for the log
+    figures: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # for the log
 
     @classmethod
     def of(cls, loss: Tensor, stats: LossStats) -> "Result":
@@ -75,29 +73,10 @@ class Result:
         return cls(loss, {"ce": stats.ce, "nll": stats.nll, "kl": stats.kl, "accuracy": stats.correct})
 
 
-class Objective(abc.ABC):
-    """Says which passes a batch takes through the network, and makes a loss of their states."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """All that a batch is trained on: the passes that it takes through the network, and a loss of their states."""
 
-    #: The names of its result's terms.
-    terms: tuple[str, ...] = ("ce", "nll", "kl", "accuracy")
-    #: The keys of a stage that are there for it. A recipe that sets one for an objective without it is refused.
-    keys: ClassVar[tuple[str, ...]] = ()
-    #: Whether its passes differ in their dropout alone. The trainer then warns of a model that has none.
-    needs_dropout: ClassVar[bool] = False
-    #: Whether it compares a true pair with its rewritten form token by token. No method may then make a target.
-    needs_true_targets: ClassVar[bool] = False
-
-    def __init__(self, stage: "Stage") -> None:
-        self.stage = stage
-
-    @abc.abstractmethod
-    def passes(self) -> dict[str, Pass]:
-        """The passes that it needs, by the names under which it gets their states.
-
-        A stage's terms share these. So the pass that translates is called "translation", and one that reads the target
-        as its own source "copy".
-        """
-
-    @abc.abstractmethod
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
-        """The loss and the terms for the log, from each pass's states."""
+    passes: Mapping[str, Pass]
+    loss: Callable[[Mapping[str, States], OutputLayer], Result]
+    figures: tuple[str, ...]  # the names of its result's figures

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mnmt.training.objectives._base import IGNORED, States
+from mnmt.training.passes import IGNORED, States
 
 
 def widened(rows: Tensor) -> Tensor:

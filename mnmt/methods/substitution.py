@@ -9,18 +9,41 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import model_validator
 
 from mnmt import storage
 from mnmt.data import dictionary
 from mnmt.data.alignment import derive_dictionary
 from mnmt.data.batching import Position
+from mnmt.data.corpus import Pair
 from mnmt.data.prepared import Stream, TextStream
 from mnmt.data.vocabulary import EOS
 from mnmt.errors import MnmtError
+from mnmt.settings import Settings
 from mnmt.training.examples import Example
-from mnmt.training.methods._base import Method, Setting
+from mnmt.training.method import Method, StageInputs
+from mnmt.training.stage import Share, Stage
 
 _DERIVED_FROM = 30_000  # pairs of a direction, at most
+
+
+class Table(Settings):
+    """Which sources have words replaced by their translations, and where those come from."""
+
+    share: Share = 0.5
+    """Of the pairs. A half is a corpus with a substituted copy of each"""
+    probability: Share = 0.15
+    """For each word that the dictionary has"""
+    dictionaries: str | None = None
+    """A pattern with `{pair}`. Else they are derived from the pairs"""
+    pairs: list[Pair] = []
+    """The dictionaries to use. Empty: one for each direction trained"""
+
+    @model_validator(mode="after")
+    def _check(self) -> "Table":
+        if self.dictionaries is not None and "{pair}" not in self.dictionaries and len(self.pairs) != 1:
+            raise ValueError(f"dictionaries = {self.dictionaries!r} needs {{pair}}, unless pairs names just one")
+        return self
 
 
 class Substitution(Method):
@@ -29,25 +52,33 @@ class Substitution(Method):
     The stage keeps its own copy of the dictionaries, so that it resumes to the same result without the originals.
     """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        assert setting.stage.substitution is not None
-        self.settings = setting.stage.substitution
+    class Keys(Stage):
+        substitution: Table | None = None
+
+    stage: Keys
+
+    @property
+    def settings(self) -> Table:
+        assert self.stage.substitution is not None
+        return self.stage.substitution
+
+    def prepare(self, inputs: StageInputs) -> None:
+        super().prepare(inputs)
         self._streams: dict[str, list[Stream]] = collections.defaultdict(list)  # by direction
-        for stream in setting.streams:
+        for stream in inputs.streams:
             if not isinstance(stream, TextStream):
                 self._streams[f"{stream.source}-{stream.target}"].append(stream)
         self._pairs = sorted(set(self.settings.pairs or self._streams))
-        identity = repr((self.settings.dictionaries, self._pairs, setting.stage.corpora))
-        self._folder = setting.folder / "dictionaries" / hashlib.sha256(identity.encode()).hexdigest()[:8]
+        identity = repr((self.settings.dictionaries, self._pairs, self.stage.corpora))
+        self._folder = inputs.folder / "dictionaries" / hashlib.sha256(identity.encode()).hexdigest()[:8]
         if not self._folder.exists():
-            self._check()
+            self._check_pairs()
 
     def start(self) -> None:
-        self.setting.world.lead(self._store)
+        self.inputs.world.lead(self._store)
         # For a language's tag and a word in lower case, the word's translations into each language that has some.
         self._words: dict[int, dict[str, list[list[str]]]] = collections.defaultdict(dict)
-        with self.setting.world.together():
+        with self.inputs.world.together():
             for pair in self._pairs:
                 words = self._words[self.model.vocabulary.source_tag(pair.split("-")[0])]
                 for word, translations in dictionary.read(self._folder / f"{pair}.txt", may_be_empty=True).items():
@@ -84,13 +115,13 @@ class Substitution(Method):
             result += own if changed == text else vocabulary.encode([changed])[0]
         return np.array(result, np.int64)
 
-    def _check(self) -> None:
-        table = f"stages.{self.setting.folder.name}.substitution"
+    def _check_pairs(self) -> None:
+        table = f"stages.{self.inputs.folder.name}.substitution"
         if not self._pairs:
             raise MnmtError(f"{table} needs dictionaries and their pairs, since the stage trains on no pairs")
         for pair in self._pairs:
-            if pair.split("-")[0] not in {stream.source for stream in self.setting.streams}:
-                self.setting.data.vocabulary.tag(pair.split("-")[0])  # it raises for a language that the model lacks
+            if pair.split("-")[0] not in {stream.source for stream in self.inputs.streams}:
+                self.inputs.data.vocabulary.tag(pair.split("-")[0])  # it raises for a language that the model lacks
             if self.settings.dictionaries is None and pair not in self._streams:
                 raise MnmtError(
                     f"{table}.pairs has {pair}, but the stage has no such pairs to derive a dictionary from"
@@ -105,7 +136,7 @@ class Substitution(Method):
 
     def _original(self, pair: str) -> Path:
         assert self.settings.dictionaries is not None
-        return self.setting.text_folder.expanduser() / self.settings.dictionaries.replace("{pair}", pair)
+        return self.inputs.text_folder.expanduser() / self.settings.dictionaries.replace("{pair}", pair)
 
     def _store(self) -> None:
         if self._folder.exists():
@@ -124,3 +155,6 @@ class Substitution(Method):
         for stream in self._streams[pair]:
             for x, y in map(stream.pair, range(0, len(stream), step)):
                 yield decode(x.tolist()), decode(y.tolist())
+
+
+METHOD = Substitution

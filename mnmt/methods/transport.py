@@ -5,27 +5,29 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from mnmt.methods._sentences import slots, sums, weighed_like_tokens, widened
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import OutputLayer, Pass, States
-from mnmt.training.terms._base import Term
-from mnmt.training.terms._sentences import slots, sums, weighed_like_tokens, widened
+from mnmt.training.method import Method
+from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 _ROWS = 1024  # whose distances to all of the other side are held at once
 
 
-class Transport(Term):
+class Transport(Method):
     """Each state goes to the nearest of the other sentence. It is the mean of both ways, and the target's stay put."""
+
+    chosen_by = "terms"
 
     def passes(self) -> dict[str, Pass]:
         return {"copy": Pass(read=Example.as_copy, gradient=False, decodes=False)}
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Tensor:
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         translation = states["translation"]
         copy = states["copy"]
         x = widened(translation.encoder)
         y = widened(copy.encoder.detach())
         both_ways = _cost(x, translation, y, copy) + _cost(y, copy, x, translation)
-        return weighed_like_tokens(both_ways / 2, translation)
+        return Result(weighed_like_tokens(both_ways / 2, translation))
 
 
 def _cost(moved: Tensor, moved_pass: States, goals: Tensor, goal_pass: States) -> Tensor:
@@ -49,4 +51,4 @@ def _nearest(moved: Tensor, moved_sentence: Tensor, goals: Tensor, goal_sentence
     return torch.cat(nearest)
 
 
-TERM = Transport
+METHOD = Transport

@@ -1,8 +1,8 @@
 """LM pretraining (Gu et al., 2019): the decoder learns the target text, with no source sentence."""
 
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import Pass
-from mnmt.training.objectives.ce import CrossEntropy
+from mnmt.training.objectives import CrossEntropy
+from mnmt.training.passes import Pass
 
 
 def _without_source(example: Example) -> Example:
@@ -12,8 +12,10 @@ def _without_source(example: Example) -> Example:
 class LanguageModel(CrossEntropy):
     """The encoder reads only the tag and `</s>`, which is how the decoder is told its language."""
 
+    is_for_zero_shot = True
+
     def passes(self) -> dict[str, Pass]:
         return {"translation": Pass(read=_without_source)}
 
 
-OBJECTIVE = LanguageModel
+METHOD = LanguageModel

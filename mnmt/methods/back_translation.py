@@ -13,19 +13,50 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from mnmt.data.batching import Drawn, Position
+from mnmt.data.corpus import DataSettings, Language
 from mnmt.data.prepared import Integers, Stream, TextStream
 from mnmt.decoding.sampling import Sampling
 from mnmt.decoding.translator import start_job, with_current_weights
 from mnmt.errors import MnmtError
-from mnmt.model.folder import DecodingSettings
+from mnmt.model.folder import MAX_BEAM, DecodingSettings
 from mnmt.model.tags import ADDED_TOKENS
+from mnmt.settings import Settings
 from mnmt.training.examples import Example
-from mnmt.training.methods._base import Method, Setting
+from mnmt.training.method import Method, StageInputs
+from mnmt.training.stage import Share, Stage
 
 _LINES = 1024  # that a rank translates at a turn
+
+
+class Table(Settings):
+    """Which examples get a sentence that the model makes, and how it makes them."""
+
+    share: Share = 0.5
+    """Of the pairs whose target has a zero-shot direction into it"""
+    forward_share: Share = 0.0
+    """Of the other pairs, those that get a new target instead"""
+    monolingual_share: Share = 1.0
+    """Of the monolingual examples. The others are denoised"""
+    languages: list[Language] = []
+    """To make sentences in. Empty: all that the stage has"""
+    renew_every: PositiveInt = 200
+    """The updates that are translated for at once"""
+    beam: int = Field(default=1, ge=1, le=MAX_BEAM)
+    """For those translations"""
+    top_k: NonNegativeInt = 0
+    """Sample from this many of the likeliest pieces. 0 searches"""
+    drop_loops: bool = True
+    """Leave out a translation that repeats itself more than its source"""
+
+    @model_validator(mode="after")
+    def _check(self) -> "Table":
+        if self.top_k and self.beam > 1:
+            raise ValueError(f"top_k samples in place of a beam search, so leave out the beam of {self.beam}")
+        return self
 
 
 class _Place(NamedTuple):
@@ -64,15 +95,31 @@ class _Option(NamedTuple):
 class BackTranslation(Method):
     """It turns a pair into one of a direction that has no pairs. Monolingual text gets a source in any language."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        assert setting.stage.back_translation is not None
-        self.settings = setting.stage.back_translation
-        self._batches_per_update = setting.stage.accumulate * setting.world.size
-        self._options = [self._options_for(stream) for stream in setting.streams]
+    class Keys(Stage):
+        back_translation: Table | None = None
+
+    stage: Keys
+
+    @property
+    def settings(self) -> Table:
+        assert self.stage.back_translation is not None
+        return self.stage.back_translation
+
+    def check(self, data: DataSettings, table: str) -> None:
+        if self.settings.monolingual_share and self.stage.denoising:
+            texts = [corpus for corpus in data.monolingual if corpus.name in self.stage.corpora] or data.monolingual
+            if any(corpus.join != 1 for corpus in texts):
+                raise ValueError(
+                    f"{table}.back_translation translates single sentences, so give data.monolingual join = 1"
+                )
+
+    def prepare(self, inputs: StageInputs) -> None:
+        super().prepare(inputs)
+        self._batches_per_update = self.stage.accumulate * inputs.world.size
+        self._options = [self._options_for(stream) for stream in inputs.streams]
         if not any(self._options):
             raise MnmtError(
-                f"stages.{setting.folder.name}.back_translation has no source to make: each of its languages already "
+                f"stages.{inputs.folder.name}.back_translation has no source to make: each of its languages already "
                 "has pairs into every target. Add a third language, or monolingual text and a share of denoising."
             )
         self._batches_left = 0  # that have been translated for
@@ -95,7 +142,7 @@ class BackTranslation(Method):
             lengths = [len(example.y if is_target else example.x) for example in examples]
             growth = {row: len(each.pieces) - lengths[row] for row, each in made.items()}
             # A batch that outgrew batch_tokens would take a shape of twice the size, so what does not fit is left.
-            room = self.setting.stage.batch_tokens - sum(lengths) - ADDED_TOKENS * len(lengths)
+            room = self.stage.batch_tokens - sum(lengths) - ADDED_TOKENS * len(lengths)
             for row in sorted(made, key=growth.__getitem__):
                 room -= growth[row]
                 if room >= 0 or growth[row] <= 0 or len(examples) == 1:
@@ -128,11 +175,11 @@ class BackTranslation(Method):
 
     def _options_for(self, stream: Stream) -> list[_Option]:
         """In the order in which they are tried."""
-        streams = self.setting.streams
+        streams = self.inputs.streams
         paired = {(each.source, each.target) for each in streams}
         languages = self.settings.languages or sorted({code for direction in paired for code in direction})
         for language in languages:
-            self.setting.data.vocabulary.tag(language)  # it raises for one that the model lacks
+            self.inputs.data.vocabulary.tag(language)  # it raises for one that the model lacks
         others = [code for code in languages if code not in (stream.source, stream.target)]
         if isinstance(stream, TextStream):
             options = [_Option(is_target=False, share=self.settings.monolingual_share, languages=others)]
@@ -150,13 +197,13 @@ class BackTranslation(Method):
         trained = set(self.model.card.directions)
         orders = collections.defaultdict(list)
         for position, selection in batches:
-            rng = np.random.default_rng((self.setting.seed, *position, 1))
+            rng = np.random.default_rng((self.inputs.seed, *position, 1))
             for row, (number, index) in enumerate(zip(selection.streams, selection.pairs, strict=True)):
                 options = [each for each in self._options[number] if each.share]
                 option = next((each for each in options if rng.random() < each.share), None)
                 if option is None:
                     continue
-                stream = self.setting.streams[number]
+                stream = self.inputs.streams[number]
                 into = option.languages[rng.integers(len(option.languages))]
                 x, y = stream.pair(index)
                 # Both sentences mean the same, so the model translates the one in a direction that it was trained in.
@@ -169,15 +216,15 @@ class BackTranslation(Method):
 
     def _translate(self, orders: dict[tuple[str, str], list[_Order]]) -> dict[_Place, _Made]:
         """The ranks share the work in turns that do not depend on their number, and each gets all the results."""
-        world = self.setting.world
+        world = self.inputs.world
         vocabulary = self.model.vocabulary
         turns = [(way, start) for way, own in sorted(orders.items()) for start in range(0, len(own), _LINES)]
         sample = None
         if self.settings.top_k and orders:
             first = min(own[0].place for own in orders.values())
-            sample = Sampling(seed=hash((self.setting.seed, *first)), top_k=self.settings.top_k)
+            sample = Sampling(seed=hash((self.inputs.seed, *first)), top_k=self.settings.top_k)
         settings = DecodingSettings(beam=self.settings.beam, split_sentences=False)
-        batch_tokens = self.setting.stage.batch_tokens
+        batch_tokens = self.stage.batch_tokens
 
         made = {}
         with world.together(), with_current_weights(self.translator) as translator:
@@ -205,3 +252,6 @@ def _repeats(pieces: Sequence[int]) -> int:
     """How many of the sentence's runs of three pieces have occurred in it before."""
     runs = list(zip(pieces, pieces[1:], pieces[2:], strict=False))
     return len(runs) - len(set(runs))
+
+
+METHOD = BackTranslation

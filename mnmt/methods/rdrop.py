@@ -3,19 +3,30 @@
 from collections.abc import Mapping
 
 from mnmt.losses import linear_rdrop_loss
-from mnmt.training.objectives._base import Objective, OutputLayer, Pass, Result, States
+from mnmt.terminal import console
+from mnmt.training.method import Method, StageInputs
+from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 
-class RDrop(Objective):
+class RDrop(Method):
     """The cross-entropy of both passes, and the KL divergence between them in both directions."""
 
-    keys = ("alpha", "stop_gradient")
-    needs_dropout = True
+    chosen_by = "objective"
+    reads = ("alpha", "stop_gradient")
+    is_for_zero_shot = False
+
+    def prepare(self, inputs: StageInputs) -> None:
+        if inputs.architecture.dropout == 0 and inputs.world.leads:
+            console.print(
+                f'warning: stage {inputs.folder.name} has objective = "rdrop", but model.dropout is 0. Its passes '
+                "are then the same, so it costs twice as much for a KL of 0. Set model.dropout, or choose another "
+                "objective."
+            )
 
     def passes(self) -> dict[str, Pass]:
         return {"translation": Pass(), "second": Pass(gradient=not self.stage.stop_gradient)}
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         loss, stats = linear_rdrop_loss(
             states["translation"].decoder,
             states["second"].decoder,
@@ -28,4 +39,4 @@ class RDrop(Objective):
         return Result.of(loss, stats)
 
 
-OBJECTIVE = RDrop
+METHOD = RDrop

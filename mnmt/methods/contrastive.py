@@ -4,18 +4,30 @@ from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from pydantic import Field
 
 from mnmt.losses import linear_cross_entropy
-from mnmt.training.objectives._base import IGNORED, OutputLayer, States
-from mnmt.training.terms._base import Term
-from mnmt.training.terms._sentences import lengths, mean_pooled, weighed_like_tokens
+from mnmt.methods._sentences import lengths, mean_pooled, weighed_like_tokens
+from mnmt.training.examples import Example
+from mnmt.training.method import Method
+from mnmt.training.passes import IGNORED, OutputLayer, Pass, Result, States
+from mnmt.training.stage import Stage
 
 
-class Contrastive(Term):
+class Contrastive(Method):
     """The encodings are mean-pooled, and the negatives are the other targets of the same micro-batch."""
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Tensor:
+    class Keys(Stage):
+        contrastive_temperature: float = Field(default=0.1, ge=0.001)
+        """τ of the `contrastive` term"""
+
+    stage: Keys
+    chosen_by = "terms"
+
+    def passes(self) -> dict[str, Pass]:
+        return {"copy": Pass(read=Example.as_copy, decodes=False)}
+
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         translation = states["translation"]
         sources = F.normalize(mean_pooled(translation))  # [most_sentences, width]
         targets = F.normalize(mean_pooled(states["copy"]))
@@ -26,7 +38,7 @@ class Contrastive(Term):
         bias = sources.new_zeros(len(targets)).masked_fill(is_empty, -torch.inf)
         options = {**output.options, "bias": bias, "label_smoothing": 0.0}
         total, _ = linear_cross_entropy(sources / self.stage.contrastive_temperature, targets, own, **options)
-        return weighed_like_tokens(total, translation)
+        return Result(weighed_like_tokens(total, translation))
 
 
-TERM = Contrastive
+METHOD = Contrastive

@@ -7,35 +7,66 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from mnmt.data.batching import Drawn, validation_batches
+from mnmt.data.corpus import DataSettings, Name
 from mnmt.data.prepared import Stream
 from mnmt.devices import to_device
+from mnmt.settings import Settings
 from mnmt.training import objectives
-from mnmt.training.batch import Batch, Passes
+from mnmt.training.batch import Batch, BatchText
 from mnmt.training.examples import read_pairs
 from mnmt.training.forward import forward
 from mnmt.training.memory import explaining_memory
-from mnmt.training.methods._base import Method, Setting
+from mnmt.training.method import Method, StageInputs
+from mnmt.training.stage import Stage
 from mnmt.training.startup import SAFE_SCALE, longest_unpadded
 from mnmt.training.weights import BLOCK
 
 _UPDATES_LEFT = "updates_left"
 
 
+class Table(Settings):
+    """The held-out pairs whose gradient no training gradient may point against."""
+
+    corpus: Name
+    """The name of the held-out corpus in `data.valid`"""
+    renew_every: PositiveInt = 200
+    """The updates between two held-out gradients"""
+
+
 class Projection(Method):
     """It keeps a float32 vector of the model's size for each target language of the held-out pairs."""
 
+    class Keys(Stage):
+        projection: Table | None = None
+
+    stage: Keys
     batches_by_target = True
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        assert setting.stage.projection is not None
-        self.settings = setting.stage.projection
+    @property
+    def settings(self) -> Table:
+        assert self.stage.projection is not None
+        return self.stage.projection
+
+    def check(self, data: DataSettings, table: str) -> None:
+        held_out = self.settings.corpus
+        names = {corpus.name for corpus in data.valid}
+        if held_out not in names:
+            raise ValueError(f"{table}.projection.corpus = {held_out!r} is not the name of a corpus in data.valid")
+        if held_out in self.stage.corpora or names.isdisjoint(self.stage.corpora):
+            raise ValueError(
+                f"{table} is steered by the corpus {held_out!r}, which must not also choose its best model. "
+                f"Name another corpus of data.valid in {table}.corpora, and not this one"
+            )
+
+    def prepare(self, inputs: StageInputs) -> None:
+        super().prepare(inputs)
         self._held_out: dict[int, list[Stream]] = {}  # by the target's tag
-        for stream in setting.data.streams("valid", [self.settings.corpus]):
-            self._held_out.setdefault(setting.data.vocabulary.tag(stream.target), []).append(stream)
+        for stream in inputs.data.streams("valid", [self.settings.corpus]):
+            self._held_out.setdefault(inputs.data.vocabulary.tag(stream.target), []).append(stream)
         self._directions: dict[int, Tensor] = {}  # likewise. Each is laid out like the gradient
         self._updates_left = 0
 
@@ -79,18 +110,18 @@ class Projection(Method):
 
     def _direction(self, streams: Sequence[Stream]) -> Tensor:
         """The gradient of plain cross-entropy without dropout, at unit length. It is zeros if it overflowed."""
-        stage = self.setting.stage
-        world = self.setting.world
+        stage = self.stage
+        world = self.inputs.world
         weights = self.updater.weights
-        objective = objectives.named(objectives.DEFAULT)(stage)
+        objective = objectives.plain(stage)
         selections = validation_batches(streams, stage.batch_tokens)
         tokens = sum(selection.target_tokens for selection in selections)
         scale = self.updater.optimizer.loss_scale.value.clamp(max=SAFE_SCALE)
         with world.together(), explaining_memory(stage):
             for selection in selections[world.rank :: world.size]:
                 examples = read_pairs(streams, selection, self.model.vocabulary)
-                passes = Passes(examples, objective, self.model.card.model.tags)
-                batch = passes.batch(passes.least_shape(longest_unpadded(weights.network.backends)), tokens)
+                text = BatchText(examples, objective, self.model.card.model.tags)
+                batch = text.batch(text.least_shape(longest_unpadded(weights.network.backends)), tokens)
                 batch = to_device(batch, world.device)
                 result = forward(weights.network, self.updater.output, batch)
                 weights.add_gradient(result.loss, batch.share * scale)
@@ -105,3 +136,6 @@ class Projection(Method):
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     """In two steps, since one float32 sum over so many terms would lose digits."""
     return torch.linalg.vecdot(a.view(-1, BLOCK), b.view(-1, BLOCK)).sum(dtype=torch.float64)
+
+
+METHOD = Projection

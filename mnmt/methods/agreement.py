@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
-from torch import Tensor
 
 from mnmt.losses import linear_consistency_loss
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import OutputLayer, Pass, States
-from mnmt.training.terms._base import Term
+from mnmt.training.method import Method
+from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 # The paper draws a probability from Beta(6, 3) at each position, and then tosses a coin with it. That is the same as
 # one toss with the distribution's mean.
@@ -26,8 +25,10 @@ def _mixed_copy(example: Example) -> Example:
     return example.as_copy()._replace(y=mixed(example).y)
 
 
-class Agreement(Term):
+class Agreement(Method):
     """Half the KL in both directions, summed over the tokens. The target's encoder states get no gradient."""
+
+    chosen_by = "terms"
 
     def passes(self) -> dict[str, Pass]:
         return {
@@ -36,7 +37,7 @@ class Agreement(Term):
             "mix_on_target": Pass(read=_mixed_copy, memory="copy", detach_memory=True),
         }
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Tensor:
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         on_source = states["mix_on_source"]
         loss, _ = linear_consistency_loss(
             on_source.decoder,
@@ -47,7 +48,7 @@ class Agreement(Term):
             kl_weights=(0.5, 0.5),
             **output.options,
         )
-        return loss
+        return Result(loss)
 
 
-TERM = Agreement
+METHOD = Agreement

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 
 from mnmt.losses import linear_consistency_loss, linear_cross_entropy
 from mnmt.training.examples import Example
-from mnmt.training.objectives._base import Objective, OutputLayer, Pass, Result, States
+from mnmt.training.method import Method
+from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 
-class KLSoftmax(Objective):
+class KLSoftmax(Method):
     """The KL has two decoder passes of its own, in which the decoder and the output layer are constants."""
 
-    keys = ("alpha",)
+    chosen_by = "objective"
+    reads = ("alpha",)
 
     def passes(self) -> dict[str, Pass]:
         return {
@@ -20,7 +22,7 @@ class KLSoftmax(Objective):
             "fixed_copy": Pass(read=Example.as_copy, memory="copy", trains_decoder=False),
         }
 
-    def __call__(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+    def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         translation = states["translation"]
         ce = Result.of(*linear_cross_entropy(translation.decoder, output.weight, translation.target, **output.options))
         fixed = output.detached()
@@ -34,7 +36,7 @@ class KLSoftmax(Objective):
             **fixed.options,
         )
         alpha = 0.25 if self.stage.alpha is None else self.stage.alpha
-        return Result(ce.loss + alpha * kl, {**ce.terms, "kl": kl})
+        return Result(ce.loss + alpha * kl, {**ce.figures, "kl": kl})
 
 
-OBJECTIVE = KLSoftmax
+METHOD = KLSoftmax
