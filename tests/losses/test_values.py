@@ -10,7 +10,17 @@ from hypothesis import strategies as st
 
 from mnmt import losses
 from mnmt.losses import consistency_loss, cross_entropy, crossconst_loss, rdrop_loss
-from oracle import ALL_TERMS, CROSSCONST, DTYPES, assert_matches, assert_near, expected, make_batch, run
+from oracle import (
+    ALL_TERMS,
+    CROSSCONST,
+    DTYPES,
+    assert_matches,
+    assert_near,
+    each_backend_once,
+    expected,
+    make_batch,
+    run,
+)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -108,6 +118,19 @@ def test_stats_are_sums_whatever_the_weights(backend, weights):
     assert_near(stats.kl, expected(a, b, target, ce_weights=(0, 0), kl_weights=(1, 0), reduction="sum")[0], 3e-6)
     assert (stats.correct.item(), stats.tokens.item()) == (4, 10)
     assert not any(value.requires_grad for value in vars(stats).values())
+
+
+@each_backend_once
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tie_goes_to_the_first_wherever_it_lies(backend, dtype):
+    """The vocabulary is odd, so each row lies otherwise against the 16-byte loads, and has another head and tail."""
+    ties = [(0, 1), (1, 12), (9, 10), (8, 15), (15, 16), (3, 36), (20, 35), (35, 36)]
+    logits = torch.zeros(2 * len(ties), 37, dtype=dtype, device=backend.device)
+    for row, columns in enumerate(ties * 2):
+        logits[row, columns] = 1
+    target = torch.tensor(ties, device=backend.device).T.flatten()
+    _, tokens = cross_entropy(logits, target, return_stats="tokens", backend=backend.name)
+    assert tokens.correct.tolist() == [True] * len(ties) + [False] * len(ties)
 
 
 @pytest.mark.parametrize(("target", "correct"), [(0, 0), (3, 1), (4, 0), (8999, 0), (9000, 0)])

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from mnmt_kernels.loss.gpu_results import is_counted, is_in_range, is_kept, row_results, store_results
 from mnmt_kernels.loss.gpu_sums import LOWEST, Summary, Sums, Target, read_target, scan_row, total
-from mnmt_kernels.loss.gpu_tiles import UNSPECIALISED, find_row
+from mnmt_kernels.loss.gpu_tiles import INF, UNSPECIALISED, find_row
 
 # What `summarize` stores of a part: the `Sums` of a and of b, and then single numbers.
 SUMS_A = tl.constexpr(0)
 SUMS_B = tl.constexpr(6)
 COLUMNS = tl.constexpr(12)
-BEATEN = tl.constexpr(13)
+EARLIER = tl.constexpr(13)
 TARGET_WEIGHT = tl.constexpr(14)
 TARGET_A = tl.constexpr(15)
 TARGET_B = tl.constexpr(16)
@@ -58,7 +58,7 @@ def summarize(
         _store_sums(at + SUMS_A, summary.a)
         _store_sums(at + SUMS_B, summary.b)
         tl.store(at + COLUMNS, summary.columns)
-        tl.store(at + BEATEN, summary.beaten)
+        tl.store(at + EARLIER, summary.earlier)
         tl.store(at + TARGET_WEIGHT, target.weight)
         tl.store(at + TARGET_A, target.a)
         tl.store(at + TARGET_B, target.b)
@@ -81,7 +81,7 @@ def finish(
         a=_load_sums(each + SUMS_A, exists),
         b=_load_sums(each + SUMS_B, exists),
         columns=tl.load(each + COLUMNS, mask=exists, other=0.0),
-        beaten=tl.load(each + BEATEN, mask=exists, other=0.0),
+        earlier=tl.load(each + EARLIER, mask=exists, other=-INF),
     )
     target = Target(
         column=column,

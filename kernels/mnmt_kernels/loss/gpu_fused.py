@@ -1,7 +1,7 @@
 """The forward and the backward of a row in one kernel, for a caller that owns its logits and knows the upstream.
 
-One program reads a row for its sums, and reads it again for its gradient while it is still in the L2 cache. So 4·N·V
-elements cross the memory bus, where the two kernels move 6·N·V.
+One program reads a row for its sums, and reads it again for its gradient. Where the rows in flight fit the L2 cache,
+4·N·V elements of a pair cross the memory bus. Where they do not, up to 6·N·V do, as with the two kernels.
 """
 
 import triton

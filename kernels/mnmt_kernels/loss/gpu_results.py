@@ -90,6 +90,12 @@ def _kl(sums, other_sums):
 
 
 @triton.jit
+def _is_argmax(summary, target):
+    """As in torch's argmax, the first of equal logits wins."""
+    return target.is_here & (target.a >= summary.a.top) & (target.a > summary.earlier)
+
+
+@triton.jit
 def row_results(summary, target, terms, vocab, WORK: tl.constexpr):
     """The loss, but for the JS term, and the `SavedRow`."""
     a = summary.a
@@ -129,7 +135,7 @@ def row_results(summary, target, terms, vocab, WORK: tl.constexpr):
         ce_a=ce_a,
         ce_b=ce_b,
         entropy=tl.log(a.exp) - a.moment / a.exp if ENTROPY & WORK else 0.0,
-        correct=tl.where(target.is_here & (nll == nll), 1 - summary.beaten, 0.0) if STATS & WORK else 0.0,
+        correct=tl.where(_is_argmax(summary, target) & (nll == nll), 1.0, 0.0) if STATS & WORK else 0.0,
         counted=1.0,
     )
 

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from mnmt_kernels.loss.gpu_tiles import (
     ENTROPY,
+    INF,
     KL_AB,
     PAIRED,
     SMOOTH_A,
@@ -51,7 +52,7 @@ class Summary(NamedTuple):
     a: Sums
     b: Sums
     columns: Any  # how many, or the sum of their class weights
-    beaten: Any  # 1 if any of them comes before the target in a's argmax
+    earlier: Any  # max a, over those before the target's column. It settles a tie for the argmax
 
 
 class Target(NamedTuple):
@@ -102,7 +103,7 @@ def _rebase(summary, top_a, top_b, terms, WORK: tl.constexpr):
 
 
 @triton.jit
-def _add_tile(sums, x, soft_x, y, weights, live, WORK: tl.constexpr):
+def _add_tile(sums, x, soft_x, gap, weights, live, WORK: tl.constexpr):
     exp_x = fast_exp(x)
     exp_soft_x = fast_exp(soft_x)
     exp = sums.exp + tl.sum(exp_x, 1)
@@ -114,15 +115,18 @@ def _add_tile(sums, x, soft_x, y, weights, live, WORK: tl.constexpr):
         weighted = times_or_zero(weights, x) if WEIGHTED & WORK else x
         shifted += tl.where(live, tl.sum(weighted, 1), 0.0)
     if KL_AB & WORK:
-        cross += tl.sum(times_or_zero(exp_soft_x, soft_x - y), 1)
+        cross += tl.sum(times_or_zero(exp_soft_x, gap), 1)
     if ENTROPY & WORK:
         moment += tl.sum(times_or_zero(exp_x, x), 1)
     return Sums(sums.top, exp, soft_exp, shifted, cross, moment)
 
 
 @triton.jit
-def _absorb(summary, at_a, at_b, columns, live, target, class_weight, terms, WORK: tl.constexpr):
-    """Adds the tile at these pointers, which are to these columns, to the sums of each `live` lane."""
+def _absorb(summary, at_a, at_b, columns, live, is_earlier, class_weight, terms, WORK: tl.constexpr):
+    """Adds the tile at these pointers, which are to these columns, to the sums of each `live` lane.
+
+    A lane `is_earlier` if all of its columns come before the target's.
+    """
     a = load_logits(at_a, live[:, None], terms.squash_a, WORK)
     b = load_logits(at_b, live[:, None], terms.squash_b, seen_from_b(WORK)) if PAIRED & WORK else a
     if WEIGHTED & WORK:
@@ -132,20 +136,29 @@ def _absorb(summary, at_a, at_b, columns, live, target, class_weight, terms, WOR
         weights = 1.0
         count = tl.where(live, 1.0 * a.shape[1], 0.0)
 
-    top_a = tl.maximum(summary.a.top, tl.max(a, 1))
+    top_of_tile = tl.max(a, 1)
+    top_a = tl.maximum(summary.a.top, top_of_tile)
     top_b = tl.maximum(summary.b.top, tl.max(b, 1))
     x = scaled(a - top_a[:, None], terms.gain_a, WORK)
     y = scaled(b - top_b[:, None], terms.gain_b, WORK)
     soft_x = softened(x, terms.soften, WORK)
     sums_a, sums_b = _rebase(summary, top_a, top_b, terms, WORK)
-    sums_a = _add_tile(sums_a, x, soft_x, y, weights, live, WORK)
-    sums_b = _add_tile(sums_b, y, y, soft_x, weights, live, seen_from_b(WORK))
+    gap = soft_x - y
+    opposite_gap = gap * -1.0  # costs no instruction, where -gap is a subtraction from 0
+    sums_a = _add_tile(sums_a, x, soft_x, gap, weights, live, WORK)
+    sums_b = _add_tile(sums_b, y, y, opposite_gap, weights, live, seen_from_b(WORK))
 
-    beaten = summary.beaten
-    if STATS & WORK:  # as in argmax, the first of equal logits wins
-        beats = (a > target.a) | ((a == target.a) & (columns < target.column))
-        beaten = tl.maximum(beaten, tl.max(tl.where(beats, 1.0, 0.0), 1))
-    return Summary(sums_a, sums_b, summary.columns + count, beaten)
+    earlier = summary.earlier
+    if STATS & WORK:
+        earlier = tl.where(is_earlier, tl.maximum(earlier, top_of_tile), earlier)
+    return Summary(sums_a, sums_b, summary.columns + count, earlier)
+
+
+@triton.jit
+def _top_just_before(a, target, terms, WORK: tl.constexpr, WIDTH: tl.constexpr):
+    """max a, over the columns before the target's that may share its load, which the loop has passed over."""
+    columns = target.column - 1 - tl.arange(0, WIDTH)
+    return tl.max(load_logits(edge_pointers(a, columns), target.is_here & (columns >= 0), terms.squash_a, WORK), 0)
 
 
 @triton.jit
@@ -165,8 +178,8 @@ def total(summary, terms, WORK: tl.constexpr):
     a, b = _rebase(summary, tl.max(summary.a.top, 0), tl.max(summary.b.top, 0), terms, WORK)
     a = _total_side(a, WORK)
     b = _total_side(b, seen_from_b(WORK)) if PAIRED & WORK else a
-    beaten = tl.max(summary.beaten, 0) if STATS & WORK else 0.0
-    return Summary(a, b, tl.sum(summary.columns, 0), beaten)
+    earlier = tl.max(summary.earlier, 0) if STATS & WORK else 0.0
+    return Summary(a, b, tl.sum(summary.columns, 0), earlier)
 
 
 @triton.jit
@@ -179,18 +192,25 @@ def scan_row(
     lanes = tl.arange(0, LANES)
     zeros = tl.zeros([LANES], tl.float32)
     empty = Sums(zeros + LOWEST, zeros, zeros, zeros, zeros, zeros)
-    summary = Summary(empty, empty, zeros, zeros)
+    summary = Summary(empty, empty, zeros, zeros - INF)
 
     if WIDTH > 1:
-        edge = edge_columns(lanes, head, body)[:, None]
+        edge = edge_columns(lanes, head, body)
         in_edge = lanes < tl.where(part == 0, vocab - body, 0)
-        edge_a = edge_pointers(a, edge)
-        edge_b = edge_pointers(b, edge)
-        summary = _absorb(summary, edge_a, edge_b, edge, in_edge, target, class_weight, terms, WORK)
+        edge_a = edge_pointers(a, edge[:, None])
+        edge_b = edge_pointers(b, edge[:, None])
+        edge_is_earlier = edge < target.column
+        summary = _absorb(summary, edge_a, edge_b, edge[:, None], in_edge, edge_is_earlier, class_weight, terms, WORK)
     for tile in range(part, tl.cdiv(body, LANES * WIDTH), parts):
         starts = (tile * LANES + lanes) * WIDTH
         columns = starts[:, None] + tl.arange(0, WIDTH)[None, :]
         at_a = body_pointers(a, columns, WIDTH)
         at_b = body_pointers(b, columns, WIDTH)
-        summary = _absorb(summary, at_a, at_b, head + columns, starts < body, target, class_weight, terms, WORK)
-    return total(summary, terms, WORK)
+        is_earlier = starts <= target.column - head - WIDTH
+        summary = _absorb(summary, at_a, at_b, head + columns, starts < body, is_earlier, class_weight, terms, WORK)
+
+    whole = total(summary, terms, WORK)
+    earlier = whole.earlier
+    if STATS & WORK and WIDTH > 1:
+        earlier = tl.maximum(earlier, _top_just_before(a, target, terms, WORK, WIDTH))
+    return Summary(whole.a, whole.b, whole.columns, earlier)
