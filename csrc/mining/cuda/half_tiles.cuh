@@ -1,5 +1,5 @@
-// The search through float16 tiles. cuBLAS writes a tile, and `list_candidates` reads it once, from the L2 cache, for
-// both sides. Everything else works on the few pairs that it lists. select.h says why rounded tiles lose nothing.
+// The search through float16 tiles. cuBLAS writes a tile, and `list_candidates` reads it once for both sides.
+// Everything else works on the few pairs that it lists. select.h says why rounded tiles lose nothing.
 #pragma once
 
 #include "mining/cuda/warp.cuh"

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _BLOCK = 128  # cuBLAS gives a multiprocessor this many rows and columns of a product, or twice the rows
+# Of blocks, in a tile. A V100's cache holds one wave, which at 512 dimensions is less work than a tile's two launches.
+_LEAST_WAVES = 5
 _ROUNDING_SETTINGS = ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation")
 
 
@@ -51,10 +53,13 @@ def rounding_once() -> Iterator[None]:
 
 
 def cached_tile(device: torch.device) -> Shape:
-    """A float16 tile that takes up to half of the L2 cache, and gives every multiprocessor as many blocks."""
+    """A float16 tile that gives every multiprocessor as many blocks.
+
+    It takes up to half of the L2 cache, unless the card would finish such a tile before the host could launch the next.
+    """
     card = torch.cuda.get_device_properties(device)
     bytes_in_a_wave = card.multi_processor_count * _BLOCK * _BLOCK * torch.float16.itemsize
-    waves = max(1, card.L2_cache_size // 2 // bytes_in_a_wave)
+    waves = max(_LEAST_WAVES, card.L2_cache_size // 2 // bytes_in_a_wave)
     blocks = waves * card.multi_processor_count
     blocks_down = max(1, math.isqrt(blocks) // 2 * 2)
     return Shape(rows=blocks_down * _BLOCK, columns=blocks // blocks_down * _BLOCK)

@@ -1,4 +1,4 @@
-"""The GPU's search through float16 tiles, which stay in the L2 cache and are read once.
+"""The GPU's search through float16 tiles, which are read once, from the L2 cache if the card's is large.
 
 A row's floor is a value that its k-th true cosine is sure to reach. The tiles go by in sweeps, each of which meets
 every row once, or every row of the longer side. A sweep adds the pairs whose upper bounds reach a floor to one

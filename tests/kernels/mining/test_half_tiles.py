@@ -132,10 +132,18 @@ def test_cublas_may_not_round_partial_sums_and_the_setting_returns(name, allowed
         setattr(settings, name, before)
 
 
-@pytest.mark.parametrize(("processors", "cache"), [(80, 6 << 20), (108, 40 << 20), (132, 50 << 20)])
-def test_a_tile_takes_up_to_half_of_the_cache(monkeypatch, processors, cache):
-    """On a V100, an A100 and an H100."""
+def tile_of(monkeypatch, processors, cache):
     card = types.SimpleNamespace(multi_processor_count=processors, L2_cache_size=cache)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    rows, columns = gpu_card.cached_tile(torch.device("cuda", 0))
+    return gpu_card.cached_tile(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("processors", "cache"), [(108, 40 << 20), (132, 50 << 20)], ids=["A100", "H100"])
+def test_a_tile_takes_up_to_half_of_a_large_cache(monkeypatch, processors, cache):
+    rows, columns = tile_of(monkeypatch, processors, cache)
     assert cache / 4 < 2 * rows * columns <= cache / 2
+
+
+def test_a_v100_gets_five_whole_waves_for_each_launch(monkeypatch):
+    rows, columns = tile_of(monkeypatch, 80, 6 << 20)
+    assert (rows // 128) * (columns // 128) == 5 * 80
