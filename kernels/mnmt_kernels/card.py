@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -26,8 +24,10 @@ def is_before_ampere() -> bool:
     return not INTERPRETED and triton.runtime.driver.active.get_current_target().arch < 80
 
 
-@contextlib.contextmanager
-def launching_on(tensor: Tensor) -> Iterator[None]:
+def launching_on(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device. Its interpreter is numpy, which would warn of every infinity."""
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(tensor.device):
-        yield
+    if not INTERPRETED:
+        return torch.cuda.device(tensor.get_device())
+    import numpy as np  # a card needs only torch and Triton
+
+    return np.errstate(all="ignore")

@@ -16,11 +16,12 @@ _HUGE_PAGE = 2 << 20
 
 #: The instruction sets that this CPU runs, fastest first.
 ISAS = {isa.name: isa for isa in _native.supported_isas()}
+_FASTEST = next(iter(ISAS))
 
 
 def isa_name() -> str:
     """The instruction set in use: the fastest, unless MNMT_CPU_ISA names another."""
-    name = os.environ.get("MNMT_CPU_ISA") or next(iter(ISAS))
+    name = os.environ.get("MNMT_CPU_ISA") or _FASTEST
     if name not in ISAS:
         raise ValueError(f"MNMT_CPU_ISA={name!r} does not run on this CPU; choose from {', '.join(ISAS)}")
     return name

@@ -12,18 +12,25 @@ from torch import Tensor, nn
 
 from mnmt_kernels.torch_private import is_intercepted
 
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+_NOT_TENSORS = frozenset([type(None), bool, int, float, str, list])  # `isinstance` is slow to refuse these
+
+
+def is_traced() -> bool:
+    """Whether the compiler or anything else is watching the operators."""
+    return torch.compiler.is_compiling() or is_intercepted()
 
 
 def is_plain_eager(*arguments: object) -> bool:
     """Whether a kernel may be called on these arguments with no operator between."""
-    if torch.compiler.is_compiling() or is_intercepted():
+    if is_traced():
         return False
     for argument in arguments:
-        if not isinstance(argument, Tensor):
+        kind = type(argument)
+        if kind in _NOT_TENSORS:
             continue
         # A subclass or a meta tensor may have no memory, and that of a lazy negation holds the opposite values.
-        if type(argument) not in _PLAIN_TYPES or argument.is_meta or argument.is_neg():
+        if isinstance(argument, Tensor) and (kind not in PLAIN_TYPES or argument.is_meta or argument.is_neg()):
             return False
     return True
 
@@ -51,7 +58,7 @@ def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 class Operator:
-    """Registers `function` as `name`. `fake`, `setup_context` and `backward` are as `torch.library` defines them.
+    """Registers `function` as `name`. The keyword arguments are as `torch.library` defines them.
 
     Call it with positional arguments. `registered` is the operator itself, which always takes the dispatcher.
     """
@@ -62,10 +69,11 @@ class Operator:
         function: Callable[..., Any],
         *,
         fake: Callable[..., Any],
+        schema: str | None = None,
         setup_context: Callable[..., None] = _save_nothing,
         backward: Callable[..., Any] = refuse_second_derivative,
     ) -> None:
-        self.registered = torch.library.custom_op(name, function, mutates_args=())
+        self.registered = torch.library.custom_op(name, function, mutates_args=(), schema=schema)
         self.registered.register_fake(fake)
         self.registered.register_autograd(backward, setup_context=setup_context)
         self._function = function

@@ -1,5 +1,6 @@
 """One call of a loss, checked and put in the kernels' terms."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,10 +18,9 @@ Weigh = Callable[[], Weights]
 
 
 class Call(NamedTuple):
-    """All that a call needs beside its logits or hidden states. Under a `group`, classes are this rank's own."""
+    """All that a call needs beside its inputs. Under a `group`, classes are this rank's own."""
 
-    target: Tensor  # int64
-    has_target: bool  # if not, `target` is zeros, and no term with a weight reads it
+    has_target: bool  # if not, `target_of` gives zeros, and no term with a weight reads it
     weights: Weights
     options: Options
     vocab: int  # all the ranks' classes
@@ -77,13 +77,11 @@ def check(inputs: Logits | Hidden, weigh: Weigh, given: Mapping[str, Any], is_sl
     options = _options.parse(given, inputs.known_options()[weights.second])
     name, rows = inputs.rows()
 
-    target = inputs.target
-    if target is None and weights.second == "teacher":
-        target = rows.new_zeros(rows.shape[:-1], dtype=torch.int64)
+    if inputs.target is None and weights.second == "teacher":
         options = options._replace(ignore_index=None)
-    _checks.check_target(target, name, rows)
-    assert target is not None
-    _checks.check_size(name, target.numel(), inputs.classes())
+    else:
+        _checks.check_target(inputs.target, name, rows)
+    _checks.check_size(name, math.prod(rows.shape[:-1]), inputs.classes())
 
     if options.class_weight is not None:
         _check_class_weight(options.class_weight, weights, inputs, is_slice)
@@ -92,7 +90,15 @@ def check(inputs: Logits | Hidden, weigh: Weigh, given: Mapping[str, Any], is_sl
             'sharding="vocab" needs a weight that is a DTensor with Shard(0). '
             "For a plain tensor that holds this rank's classes, pass vocab_group instead"
         )
-    return Call(target.long(), inputs.target is not None, weights, options, vocab=inputs.classes())
+    return Call(inputs.target is not None, weights, options, vocab=inputs.classes())
+
+
+def target_of(inputs: Logits | Hidden) -> Tensor:
+    """As the kernels take it, in int64."""
+    if inputs.target is not None:
+        return inputs.target.long()
+    _, rows = inputs.rows()
+    return rows.new_zeros(rows.shape[:-1], dtype=torch.int64)
 
 
 def refuse_weighted_divergence(weights: Weights) -> None:

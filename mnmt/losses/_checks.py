@@ -109,7 +109,7 @@ def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> No
 
 def is_dtensor(value: object) -> bool:
     """Without importing torch.distributed.tensor, which takes a second."""
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+    return hasattr(value, "device_mesh") and isinstance(value, Tensor)
 
 
 def _dense(name: str, value: object) -> Tensor:

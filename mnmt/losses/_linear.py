@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mnmt.losses import _inputs, _reduction, _weights
-from mnmt.losses._call import Call, Weigh
+from mnmt.losses._call import Call, Weigh, target_of
 from mnmt.losses._inputs import Hidden
 from mnmt.losses._options import LinearDistillationOptions, LinearOptions, PairedLinearOptions
 from mnmt.losses._prepare import prepare
@@ -128,7 +128,7 @@ def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResu
     differentiable = (problem.a, problem.b, problem.weight, problem.bias)
     needs = [is_early and x is not None and x.requires_grad for x in differentiable]
     loss, saved, *_ = linear_loss(*problem.as_arguments(), needs, is_summed, call.stats())
-    return _reduction.finish(loss, saved, call)
+    return _reduction.finish(loss, "sum" if is_summed else "none", saved, problem.target, call)
 
 
 def _problem(inputs: Hidden, call: Call) -> Problem:
@@ -147,7 +147,7 @@ def _problem(inputs: Hidden, call: Call) -> Problem:
         bias=inputs.bias,
         teacher_weight=_detached(inputs.teacher_weight),
         teacher_bias=_detached(inputs.teacher_bias),
-        target=call.target,
+        target=target_of(inputs),
         class_weight=options.class_weight,
         terms=call.terms(),
         ignore_index=options.ignore_index,

@@ -1,19 +1,25 @@
 """The losses over logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from mnmt.losses import _inputs, _reduction, _weights
-from mnmt.losses._call import Weigh
+from mnmt.losses._call import Call, Weigh, target_of
 from mnmt.losses._inputs import Logits
 from mnmt.losses._options import DistillationOptions, LogitsOptions
 from mnmt.losses._prepare import prepare
 from mnmt.losses._reduction import LossResult
-from mnmt_kernels.loss.op import row_losses
+from mnmt.losses._signature import signature_of
+from mnmt_kernels.dispatch import is_plain_eager
+from mnmt_kernels.loss.op import reduced_loss, row_losses
+from mnmt_kernels.loss.plan import Plan
+
+#: For each signature that has passed the checks: its call, its plan, and the reduction that `reduced_loss` makes.
+_known: dict[Hashable, tuple[Call, Plan, str]] = {}
+_MOST_KNOWN = 1024
 
 
 def cross_entropy(logits: Tensor, target: Tensor, **options: Unpack[LogitsOptions]) -> LossResult:
@@ -105,24 +111,53 @@ def distillation_loss(
     return _loss(inputs, lambda: _weights.distillation(alpha, temperature, beta, target is not None), options)
 
 
-def _loss(arguments: Logits, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
-    inputs, call = prepare(arguments, weigh, given)
-    options = call.options
-    second = inputs.paired_logits
-    if inputs.teacher_logits is not None:
-        dtype = _inputs.teacher_dtype(inputs.teacher_logits.dtype, inputs.logits.dtype)
-        second = inputs.teacher_logits.detach().to(dtype)
+def _loss(inputs: Logits, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
+    signature = signature_of(inputs, weigh, given)
+    known = None if signature is None else _known.get(signature)
+    if known is None:
+        inputs, call = prepare(inputs, weigh, given)
+        if not is_plain_eager(*inputs, call.options.class_weight):
+            return _by_operator(inputs, call)
+        known = (call, _plan(call), _reduction.of_the_kernels(call.options))
+        if signature is not None:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            _known[signature] = known
 
-    losses, saved = row_losses(
-        inputs.logits,
-        _inputs.savable(second),
-        call.target,
-        options.class_weight,
-        list(call.terms()),
-        options.ignore_index,
-        call.stats(),
-        options.inplace and not torch.compiler.is_compiling(),  # a compiled graph plans its own memory
-        options.backend,
-        call.group,
+    call, plan, reduction = known
+    options = call.options
+    target = target_of(inputs)
+    second = _second_logits(inputs)
+    loss, saved = reduced_loss(inputs.logits, second, target, options.class_weight, plan, reduction, options.inplace)
+    return _reduction.finish(loss, reduction, saved, target, call)
+
+
+def _plan(call: Call) -> Plan:
+    return Plan(
+        call.terms(),
+        call.options.backend,
+        has_pair=call.weights.second is not None,
+        weighted=call.options.class_weight is not None,
+        stats=call.stats(),
+        ignore_index=call.options.ignore_index,
+        group=call.group,
     )
-    return _reduction.finish(losses if options.reduction == "none" else losses.sum(), saved, call)
+
+
+def _by_operator(inputs: Logits, call: Call) -> LossResult:
+    """For whatever traces the call. It is never in place, since a compiled graph plans its own memory."""
+    options = call.options
+    target = target_of(inputs)
+    tensors = (inputs.logits, _second_logits(inputs), target, options.class_weight)
+    settings = (list(call.terms()), options.ignore_index, call.stats(), options.backend, call.group)
+    losses, saved = row_losses(*tensors, *settings)
+    if options.reduction == "none":
+        return _reduction.finish(losses, "none", saved, target, call)
+    return _reduction.finish(losses.sum(), "sum", saved, target, call)
+
+
+def _second_logits(inputs: Logits) -> Tensor | None:
+    teacher = inputs.teacher_logits
+    if teacher is None:
+        return _inputs.savable(inputs.paired_logits)
+    return _inputs.savable(teacher.detach().to(_inputs.teacher_dtype(teacher.dtype, inputs.logits.dtype)))

@@ -101,6 +101,7 @@ class Options(NamedTuple):
     teacher_softcap: float | None = None
 
 
+_DEFAULTS = Options()
 _CHOICES = {
     "smoothing": ("torch", "fairseq"),
     "reduction": ("mean", "sum", "none"),
@@ -121,6 +122,8 @@ _OPTIONAL = (
 
 def parse(given: Mapping[str, Any], known: Sequence[str]) -> Options:
     """The options of a loss that takes the `known` ones."""
+    if not given:
+        return _DEFAULTS
     for name, value in given.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)

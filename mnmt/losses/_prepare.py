@@ -10,7 +10,7 @@ from mnmt.losses._inputs import Inputs
 
 def prepare(inputs: Inputs, weigh: Weigh, given: Mapping[str, Any]) -> tuple[Inputs, Call]:
     """`given` is the options."""
-    has_dtensor = any(_checks.is_dtensor(value) for value in (*inputs, given.get("class_weight")))
+    has_dtensor = any(map(_checks.is_dtensor, (*inputs, given.get("class_weight"))))
     if given.get("vocab_group") is None and not has_dtensor:
         return inputs, _call.check(inputs, weigh, given)
 

@@ -14,7 +14,7 @@ from mnmt.losses import _call, _dtensors
 from mnmt.losses._call import Call, Weigh
 from mnmt.losses._inputs import Hidden, Inputs, Logits
 from mnmt_kernels.loss import backends, shards
-from mnmt_kernels.loss.op import check_targets
+from mnmt_kernels.loss.plan import check_targets
 
 _IGNORED = -1  # a slice's target for a row that is ignored. The caller's ignore_index may be one of its columns
 _NOT_COMPARED_AS_GIVEN = ("normalizer", "class_weight", "vocab_group", "backend", "inplace", "memory_budget")
@@ -53,13 +53,14 @@ def prepare(inputs: Inputs, weigh: Weigh, given: Mapping[str, Any]) -> tuple[Inp
         raise
     reports = _exchange(own, group)
     _compare(reports)
-    call = _for_slice(call, [report.classes for report in reports], group)
+    target, call = _for_slice(_call.target_of(inputs), call, [report.classes for report in reports], group)
+    inputs = inputs._replace(target=target)
     return inputs if inputs.classes() else inputs.with_masked_class(), call
 
 
 def _report(inputs: Logits | Hidden, call: Call) -> _Report:
     options = call.options
-    target = call.target.cpu().contiguous().numpy()
+    target = _call.target_of(inputs).cpu().contiguous().numpy()
     trained = [name for name, x in inputs._asdict().items() if isinstance(x, Tensor) and x.requires_grad]
     common = {
         "the shape of the rows": tuple(target.shape),
@@ -131,20 +132,20 @@ def _differ(sums: Sequence[float], other_sums: Sequence[float]) -> bool:
     return math.dist(sums, other_sums) > 0.05 * math.hypot(*sums)
 
 
-def _for_slice(call: Call, classes: list[int], group: dist.ProcessGroup) -> Call:
-    """The call in terms of this rank's columns, given every rank's number of classes."""
+def _for_slice(whole: Tensor, call: Call, classes: list[int], group: dist.ProcessGroup) -> tuple[Tensor, Call]:
+    """The `whole` targets and the call in terms of this rank's columns, given every rank's number of classes."""
     options = call.options
     vocab = sum(classes)
     first = sum(classes[: group.rank()])
     own = classes[group.rank()]
     columns = max(own, 1)  # an empty slice gets one masked class
-    check_targets(call.target.cpu(), vocab, options.ignore_index)
+    check_targets(whole.cpu(), vocab, options.ignore_index)
 
     # As `Work.SLICED` has it, a target in another slice is one past the last column.
-    column = call.target - first
+    column = whole - first
     target = column.where((column >= 0) & (column < own), columns)
     if options.ignore_index is not None:
-        target = target.masked_fill(call.target == options.ignore_index, _IGNORED)
+        target = target.masked_fill(whole == options.ignore_index, _IGNORED)
         options = options._replace(ignore_index=_IGNORED)
 
     class_weight = options.class_weight
@@ -152,4 +153,4 @@ def _for_slice(call: Call, classes: list[int], group: dist.ProcessGroup) -> Call
         if len(class_weight) == vocab:
             class_weight = class_weight[first : first + own]
         options = options._replace(class_weight=class_weight if own else class_weight.new_zeros(1))
-    return call._replace(target=target, options=options, vocab=vocab, share=own / vocab, group=shards.name_of(group))
+    return target, call._replace(options=options, vocab=vocab, share=own / vocab, group=shards.name_of(group))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mnmt.losses import _stats
 from mnmt.losses._call import Call
-from mnmt.losses._stats import LossStats as LossStats  # where pickles of earlier releases look for it
+from mnmt.losses._options import Options
 from mnmt_kernels.loss import shards
 from mnmt_kernels.loss.terms import Saved
 
@@ -15,25 +15,31 @@ from mnmt_kernels.loss.terms import Saved
 LossResult: TypeAlias = Tensor | Any
 
 
-def finish(loss: Tensor, saved: Tensor, call: Call) -> LossResult:
-    """Takes the rows' losses for "none" and their sum otherwise."""
+def of_the_kernels(options: Options) -> str:
+    """The reduction to ask of `reduced_loss`, whose only mean is over the counted rows."""
+    has_own_divisor = options.normalizer is not None or options.class_weight is not None
+    return "sum" if options.reduction == "mean" and has_own_divisor else options.reduction
+
+
+def finish(loss: Tensor, reduced: str, saved: Tensor, target: Tensor, call: Call) -> LossResult:
+    """`reduced` is the reduction that `loss` has had: the one that was asked for, or "sum" on the way to "mean"."""
     options = call.options
     if options.reduction == "none":
-        loss = loss.view(call.target.shape)
-    if options.reduction != "mean" and not options.return_stats:
+        loss = loss.view(target.shape)
+    if options.reduction == reduced and not options.return_stats:
         return loss
 
     tokens = saved[:, Saved.COUNTED].sum(dtype=torch.int64)
-    if options.reduction == "mean":
-        loss = loss / _divisor(tokens, call, loss.dtype)
+    if options.reduction != reduced:
+        loss = loss / _divisor(tokens, target, call, loss.dtype)
     if options.return_stats == "tokens":
-        return loss, _stats.by_token(saved, call)
+        return loss, _stats.by_token(saved, target.shape, call)
     if options.return_stats:
         return loss, _stats.totals(saved, tokens, call)
     return loss
 
 
-def _divisor(tokens: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+def _divisor(tokens: Tensor, target: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     """Never 0 where no row counts, so that the mean of nothing is 0. It takes no host synchronisation."""
     normalizer = call.options.normalizer
     class_weight = call.options.class_weight
@@ -41,16 +47,15 @@ def _divisor(tokens: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
         return tokens.clamp(min=1)
     if normalizer is None:
         assert class_weight is not None
-        total = _weight_of_targets(class_weight.to(dtype), call)
+        total = _weight_of_targets(class_weight.to(dtype), target, call)
         return total.masked_fill(total == 0, 1)
     if isinstance(normalizer, Tensor):
         normalizer = normalizer.reshape(()).to(dtype)
     return (tokens == 0).to(dtype) + normalizer
 
 
-def _weight_of_targets(class_weight: Tensor, call: Call) -> Tensor:
+def _weight_of_targets(class_weight: Tensor, target: Tensor, call: Call) -> Tensor:
     """Σ class_weight[target] over the counted rows, which `F.cross_entropy` divides by."""
-    target = call.target
     is_here = (target >= 0) & (target < len(class_weight))  # and not in another rank's slice
     if call.options.ignore_index is not None:
         is_here &= target != call.options.ignore_index

@@ -8,8 +8,6 @@ from torch import Tensor
 from mnmt.losses._call import Call
 from mnmt_kernels.loss.terms import Saved
 
-_ZERO = torch.zeros((), device="cpu")  # a default of the class, which also serves pickles that lack the field
-
 
 @dataclasses.dataclass(frozen=True)
 class LossStats:
@@ -29,9 +27,9 @@ class LossStats:
     """Rows whose argmax is the target (int64)."""
     tokens: Tensor
     """Rows (int64)."""
-    opposite_kl: Tensor = _ZERO
+    opposite_kl: Tensor
     """KL(q‖p)."""
-    divergence: Tensor = _ZERO
+    divergence: Tensor
     """The divergence that the loss trains, before alpha: the two KLs' weighted mean, or distillation's T²·D."""
 
 
@@ -67,10 +65,10 @@ def totals(saved: Tensor, tokens: Tensor, call: Call) -> LossStats:
     )
 
 
-def by_token(saved: Tensor, call: Call) -> TokenStats:
+def by_token(saved: Tensor, shape: torch.Size, call: Call) -> TokenStats:
     """From `saved` [rows, Saved.WIDTH]. They are copies, since the backward reads `saved` again."""
     column = _without_false_target(saved, call).T.clone(memory_format=torch.contiguous_format)
-    column = column.view(Saved.WIDTH, *call.target.shape)
+    column = column.view(Saved.WIDTH, *shape)
     return TokenStats(
         nll=column[Saved.NLL],
         ce=column[Saved.CE_A],

@@ -8,7 +8,7 @@ from typing import Any
 
 def number(name: str, value: float) -> float:
     """`value`, if it is finite and not negative."""
-    if not _is_a(numbers.Real, value):
+    if type(value) is not float and not _is_a(numbers.Real, value):  # an abstract class is slow to ask
         raise TypeError(f"{name} must be a Python number, got {value!r}")
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and not negative, got {value}")
@@ -50,7 +50,7 @@ def check_flag(name: str, value: Any) -> None:
 
 def is_integer(value: object) -> bool:
     """Whether it is an integer of Python's or numpy's, and not a bool."""
-    return _is_a(numbers.Integral, value)
+    return type(value) is int or _is_a(numbers.Integral, value)
 
 
 def _is_a(kind: type, value: object) -> bool:

@@ -26,9 +26,12 @@ class Weights(NamedTuple):
     temperature: float = 1.0
 
 
+_CROSS_ENTROPY = Weights(second=None, w0=1.0)
+
+
 def cross_entropy() -> Weights:
     """CE(p)."""
-    return Weights(second=None, w0=1.0)
+    return _CROSS_ENTROPY
 
 
 def crossconst(alpha: float) -> Weights:

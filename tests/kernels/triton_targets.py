@@ -27,7 +27,7 @@ from mnmt_kernels.attention.op import packed_attention
 from mnmt_kernels.attention.reference import Sentences
 from mnmt_kernels.loss import gpu as launch
 from mnmt_kernels.loss import gpu_tuning as tuning
-from mnmt_kernels.loss.op import make_rows
+from mnmt_kernels.loss.plan import Plan
 from mnmt_kernels.loss.terms import Terms, Work, Writes, empty_results
 
 CROSSCONST = Terms(1, 0, 0.25, 0, 0.1)
@@ -73,6 +73,11 @@ class Recorder:
         return compile_only
 
 
+def make_rows(a, b, target, terms, stats, class_weight=None):
+    plan = Plan(terms, "triton", has_pair=b is not None, weighted=class_weight is not None, stats=stats)
+    return plan.rows(a, b, target, class_weight, plan.work)
+
+
 def exercise_logits(case):
     """Batches of many shapes, over a vocabulary whose rows are not aligned."""
     dtypes = (case.dtype, case.teacher_dtype or case.dtype)
@@ -92,11 +97,11 @@ def exercise_logits(case):
         launch.backward(rows.for_gradient(), saved, loss, *grads)
 
 
-def exercise_fused(dtype, terms):
+def exercise_fused(dtype, terms, stats=Work.STATS):
     """As a linear loss's chunk has them: one buffer, with its rows padded."""
     for count in (1, 16, 21):
         a, b = torch.empty(2 * count, 8008, dtype=dtype)[:, :8003].chunk(2)
-        rows = make_rows(a, b if terms.paired else None, torch.zeros(count, dtype=torch.int64), terms, Work.STATS)
+        rows = make_rows(a, b if terms.paired else None, torch.zeros(count, dtype=torch.int64), terms, stats)
         loss, saved = empty_results(count, a)
         launch.fused(rows, -100, loss, loss, saved, Writes(True, terms.paired and terms is not DISTILLATION))
 
@@ -142,11 +147,16 @@ def cases(capability):
     return found
 
 
-def describe(compiled):
+def cuobjdump(compiled, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def describe(compiled):
+    usage = cuobjdump(compiled, "-res-usage")
     ptx = compiled.asm["ptx"]
     loops = re.findall(r"^(\$L__BB\w+):(.*?)bra(?:\.uni)?\s+\1;", ptx, re.DOTALL | re.MULTILINE)
     return {
@@ -162,24 +172,29 @@ def describe(compiled):
     }
 
 
-def report(capability, skipped=()):
+def compiled_by(exercise, capability):
+    """Each kernel that `exercise` launches, by name, with the variants of it that were compiled for such a card."""
     driver = mock.Mock()
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     driver.get_current_device.return_value = capability  # the key of Triton's own cache of kernels
     triton.runtime.driver.set_active(driver)
+    kernels = {}
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(card, "launching_on", contextlib.nullcontext))
+        for module in (launch, add_norm_gpu, attention_gpu):
+            for name, value in vars(module).copy().items():
+                if isinstance(value, triton.JITFunction):
+                    kernels[name] = patches.enter_context(mock.patch.object(module, name, Recorder(value)))
+        exercise()
+    return {name: list(recorder.variants.values()) for name, recorder in kernels.items()}
+
+
+def report(capability, skipped=()):
     for case, exercise in cases(capability).items():
         if any(words in case for words in skipped):
             continue
-        kernels = {}
-        with contextlib.ExitStack() as patches:
-            patches.enter_context(mock.patch.object(card, "launching_on", contextlib.nullcontext))
-            for module in (launch, add_norm_gpu, attention_gpu):
-                for name, value in vars(module).copy().items():
-                    if isinstance(value, triton.JITFunction):
-                        kernels[name] = patches.enter_context(mock.patch.object(module, name, Recorder(value)))
-            exercise()
-        for name, recorder in kernels.items():
-            for compiled in recorder.variants.values():
+        for name, variants in compiled_by(exercise, capability).items():
+            for compiled in variants:
                 yield {"sm": capability, "case": case, "kernel": name, **describe(compiled)}
 
 

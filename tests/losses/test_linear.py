@@ -324,9 +324,10 @@ def test_opcheck(backend, summed):
     settings = problem.as_arguments()[len(tensors) :]
     upstream = torch.rand(() if summed else 2, device=backend.device)
     results = [
-        torch.library.opcheck(linear_loss_backward, (*tensors, *settings, [True] * 4, upstream)),
+        torch.library.opcheck(linear_loss_backward.registered, (*tensors, *settings, [True] * 4, upstream)),
         torch.library.opcheck(
-            linear_loss, (*(x.requires_grad_() for x in tensors), *settings, [summed] * 4, summed, Work.STATS)
+            linear_loss.registered,
+            (*(x.requires_grad_() for x in tensors), *settings, [summed] * 4, summed, Work.STATS),
         ),
     ]
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}

@@ -1,10 +1,13 @@
 """What the linear losses spend: matrix products, and memory."""
 
+import types
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from mnmt.losses import linear_crossconst_loss
+from mnmt_kernels.loss.chunks import default_budget
 from mnmt_kernels.loss.terms import Saved
 from mnmt_kernels.matmul import products
 from oracle import ALL_TERMS, run
@@ -37,6 +40,19 @@ def test_the_work_in_matrix_products(options, live, row_products):
         event.input_shapes[first_matrix[event.name] :] for event in profiler.events() if event.name in first_matrix
     ]
     assert sum(left[0] * left[1] * right[1] for left, right, *_ in shapes) == row_products * 15 * 16 * 301
+
+
+@pytest.mark.parametrize(
+    ("vocab", "layers", "card", "rows"),
+    [(32_000, 1, 16, 3339), (250_027, 1, 80, 2048), (250_027, 2, 80, 2048), (250_027, 2, 16, 1039)],
+)
+def test_a_chunk_on_a_gpu_has_enough_rows_to_be_bound_by_arithmetic(monkeypatch, vocab, layers, card, rows):
+    """Unless they would take much of the card, whose size is in GiB. The second layer is a teacher's."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=card << 30))
+    weight = types.SimpleNamespace(
+        is_cpu=False, is_cuda=True, device=0, shape=(vocab, 1024), numel=lambda: vocab * 1024
+    )
+    assert default_budget(*[weight] * layers) // (layers * (2 * products.padded(vocab) + 16 * 1024)) == rows
 
 
 def peak_memory(events, outside_products):

@@ -82,11 +82,3 @@ def test_changing_the_stats_leaves_the_gradient_alone():
     loss, tokens = losses.crossconst_loss(a.requires_grad_(), b, target, return_stats="tokens")
     tokens.kl.fill_(100)
     assert torch.equal(torch.autograd.grad(loss, a)[0], run(losses.crossconst_loss, [a, b], target)[1])
-
-
-def test_stats_of_five_fields_still_serve():
-    """As a program builds them, and as a pickle restores them."""
-    built = losses.LossStats(*torch.ones(5))
-    restored = object.__new__(losses.LossStats)
-    vars(restored).update(list(vars(built).items())[:5])
-    assert dataclasses.astuple(built) == dataclasses.astuple(restored) == (1, 1, 1, 1, 1, 0, 0)

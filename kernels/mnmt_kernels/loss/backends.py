@@ -23,7 +23,7 @@ _failed: set[torch.device] = set()
 def choose_checked(name: str, device: torch.device, dtype: torch.dtype, variant: Variant | None = None) -> Backend:
     """`choose`, but on a card "auto" first checks the variant's kernels, once, and leaves Triton if they are wrong."""
     kernels = choose(name, device, dtype)
-    if name != "auto" or kernels is reference or native(device) != "triton":
+    if name != "auto" or kernels.__name__ != _MODULES["triton"]:
         return kernels
     key = (device, dtype, variant)
     if variant is not None and key not in _passed and device not in _failed and not _is_capturing(device):

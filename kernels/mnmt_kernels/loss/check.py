@@ -21,8 +21,8 @@ def check_loss(kernels: Any, device: torch.device, dtype: torch.dtype, variant: 
     terms = Terms.needing(variant.work)
     dtype_b = variant.dtype_b or dtype
     draw = Draws(dtype)
-    a = draw(1, 4, vocab, scale=3)
-    b = draw(1, 4, vocab, scale=3).to(dtype_b) if terms.paired else None
+    a = draw(4, vocab, scale=3)
+    b = draw(4, vocab, scale=3).to(dtype_b) if terms.paired else None
     class_weight = draw(vocab).abs() if variant.work & Work.WEIGHTED else None
     last = vocab if variant.work & Work.SLICED else vocab // 2
     target = torch.tensor([0, _IGNORED, vocab - 1, last], device=CPU)

@@ -1,15 +1,17 @@
 """The loss from hidden states, a chunk of rows at a time, with each chunk's gradient written over its logits."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 
 import torch
 from torch import Tensor
 
 from mnmt_kernels.loss import backends, reference, shards
-from mnmt_kernels.loss.op import check_targets, make_rows
 from mnmt_kernels.loss.output_layer import OutputLayer
 from mnmt_kernels.loss.passes import Passes
+from mnmt_kernels.loss.plan import Plan, check_targets
 from mnmt_kernels.loss.problem import Gradients, Needs, Problem, empty_gradients
 from mnmt_kernels.loss.terms import Variant, Work, Writes, empty_results, loss_dtype
 from mnmt_kernels.matmul import products
@@ -17,6 +19,12 @@ from mnmt_kernels.matmul import products
 # On a CPU, a chunk of this many rows already dwarfs the weight, and a larger one would only leave the cache.
 _CPU_ROWS = 512
 _CPU_ROWS_PER_WIDTH = 4
+# Each chunk reads and writes the weight's float32 gradient. With R rows of half-precision logits, that product does
+# 1/(4/R + 1/D) operations for each byte. At D = 1024 these rows give 341, and an H100 needs about 300 to be busy.
+_GPU_ROWS = 2048
+_GPU_SHARE = 16  # but those rows get no more than one such part of the card's memory
+
+_Index = Tensor | slice | None  # of a chunk's rows. None is all of them, which spares a small call a dozen views
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,27 +36,44 @@ class Result:
     gradients: Gradients
 
 
-def default_budget(weight: Tensor) -> int:
+def default_budget(weight: Tensor, teacher_weight: Tensor | None = None) -> int:
     """Each chunk streams the whole weight and its gradient through memory, so a large weight needs large chunks."""
-    return max((96 if weight.device.type == "cpu" else 256) * 2**20, 2 * weight.numel())
+    budget = max((96 if weight.is_cpu else 256) * 2**20, 2 * weight.numel())
+    if not weight.is_cuda:
+        return budget
+    shapes = [layer.shape for layer in (weight, teacher_weight) if layer is not None]
+    wanted = _GPU_ROWS * sum(2 * products.padded(vocab) + 16 * width for vocab, width in shapes)
+    if wanted <= budget:
+        return budget
+    return max(budget, min(wanted, torch.cuda.get_device_properties(weight.device).total_memory // _GPU_SHARE))
 
 
 def run(problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: int = 0) -> Result:
     """Each row's loss, and the gradients of their sum, weighted by `upstream` [rows] if there is one."""
-    with torch.autocast(problem.a.device.type, enabled=False):
+    device = problem.a.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
         return _Pass(problem, needs, stats).run(upstream)
+
+
+def _matrix(hidden: Tensor) -> Tensor:
+    """[..., D] as [rows, D]."""
+    return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1])
+
+
+def _at(rows: Tensor, index: _Index) -> Tensor:
+    return rows if index is None else rows[index]
 
 
 class _Teacher:
     """A teacher's hidden states and its own output layer, with room for one chunk of its logits."""
 
     def __init__(self, hidden: Tensor, layer: OutputLayer) -> None:
-        self.hidden = hidden.reshape(-1, hidden.shape[-1])
+        self.hidden = _matrix(hidden)
         self.layer = layer
         self.buffer = layer.room(0)
 
-    def logits(self, index: Tensor | slice) -> Tensor:
-        hidden = self.hidden[index].to(self.layer.dtype)
+    def logits(self, index: _Index) -> Tensor:
+        hidden = _at(self.hidden, index).to(self.layer.dtype)
         logits = self.buffer[: len(hidden)]
         self.layer.forward(hidden, logits)
         return logits
@@ -58,19 +83,18 @@ class _Pass:
     def __init__(self, problem: Problem, needs: Needs, stats: int) -> None:
         self.problem = problem
         self.needs = needs
-        self.stats = stats
-        self.work = problem.terms.work(
-            stats=stats, has_pair=problem.b is not None, weighted=problem.class_weight is not None
-        )
-        self.budget = problem.budget or default_budget(problem.weight)
+        has = {"has_pair": problem.b is not None, "weighted": problem.class_weight is not None}
+        self.plan = Plan(problem.terms, problem.backend, **has, stats=stats, group=problem.group)
+        self.work = self.plan.work
+        self.budget = problem.budget or default_budget(problem.weight, problem.teacher_weight)
         self.layer = OutputLayer(problem.weight, problem.bias, problem.dtype, self.budget)
 
         # The sides that go through `layer` are numbered 0 and 1. A chunk stacks them, so each product serves both.
-        self.sides = [problem.a.reshape(-1, problem.a.shape[-1])]  # each [rows, D]
+        self.sides = [_matrix(problem.a)]  # each [rows, D]
         self.teacher = None
         if problem.b is not None and self.work & Work.PAIRED:
             if problem.teacher_weight is None:
-                self.sides.append(problem.b.reshape(-1, problem.b.shape[-1]))
+                self.sides.append(_matrix(problem.b))
             else:
                 dtype = problem.teacher_dtype or problem.dtype
                 layer = OutputLayer(problem.teacher_weight, problem.teacher_bias, dtype, self.budget)
@@ -82,7 +106,7 @@ class _Pass:
         self.to_logits = flowing if needs.weight or needs.bias else self.to_hidden
         self.writes = Writes(a=0 in self.to_logits, b=1 in self.to_logits) if self.to_logits else None
 
-        vocab = len(problem.weight)
+        vocab = problem.weight.shape[0]
         variant = Variant(vocab, self.work, self.writes, dtype_b=self.teacher.layer.dtype if self.teacher else None)
         self.kernels = backends.choose_checked(problem.backend, problem.a.device, self.layer.dtype, variant)
         self.passes = Passes(self.kernels, problem.ignore_index, problem.group)
@@ -91,20 +115,20 @@ class _Pass:
 
     def run(self, upstream: Tensor | None) -> Result:
         problem = self.problem
-        target = problem.target.reshape(-1)
-        kept = None  # the rows to compute, unless that is all of them
-        if problem.ignore_index is not None and problem.drop_ignored:
-            kept = (target != problem.ignore_index).nonzero().squeeze(1)  # the one host synchronisation
-        count = len(target if kept is None else kept)
+        target = problem.target.flatten()
+        total = target.numel()
+        kept = self._kept_rows(target)
+        count = total if kept is None else kept.numel()
 
-        losses, saved = empty_results(len(target), self.gradients.a)
-        losses.zero_()
-        saved.zero_()
+        losses, saved = empty_results(total, self.gradients.a)
+        if kept is not None:
+            losses.zero_()
+            saved.zero_()
         size = self._chunk_rows(count)
         buffer = self._room(self.layer, len(self.sides) * size)
         if self.teacher:
             self.teacher.buffer = self._room(self.teacher.layer, size)
-        self._clear_gradients(has_chunks=count > 0)
+        self._clear_gradients(has_chunks=count > 0, has_all_rows=kept is None)
 
         weights = self._row_weights(target, upstream)
         scale = self._scale(weights) if count and self.to_logits else None
@@ -112,27 +136,42 @@ class _Pass:
             weights = weights * scale
         for start in range(0, count, size):
             stop = min(start + size, count)
-            index = slice(start, stop) if kept is None else kept[start:stop]
-            logits = buffer[: len(self.sides) * (stop - start)]
-            losses[index], saved[index] = self._chunk(index, target[index], weights[index], logits, first=start == 0)
+            logits = buffer if stop - start == size else buffer[: len(self.sides) * (stop - start)]
+            if kept is None:
+                span = None if size == total else slice(start, stop)
+                results = _at(losses, span), _at(saved, span)
+                self._chunk(span, _at(target, span), _at(weights, span), logits, results, first=start == 0)
+            else:
+                index = kept[start:stop]
+                results = empty_results(stop - start, losses)
+                self._chunk(index, target[index], weights[index], logits, results, first=start == 0)
+                losses[index], saved[index] = results
         if scale is not None:
-            for gradient in self.gradients:
+            for gradient in itertools.compress(self.gradients, self.needs):
                 gradient.div_(scale)
         if problem.group is not None:  # each slice of the vocabulary gives a part of the hidden states' gradient
             for side in self.to_hidden:
                 shards.add_up(problem.group, self.gradients[side])
         return Result(losses, saved, self.gradients)
 
+    def _kept_rows(self, target: Tensor) -> Tensor | None:
+        """The rows to compute, unless that is all of them."""
+        if self.problem.ignore_index is None or not self.problem.drop_ignored:
+            return None
+        kept = (target != self.problem.ignore_index).nonzero().squeeze(1)  # the one host synchronisation
+        return None if kept.numel() == target.numel() else kept
+
     def _room(self, layer: OutputLayer, rows: int) -> Tensor:
         logits = layer.room(rows)
         self.kernels.prepare_output(logits)
         return logits
 
-    def _clear_gradients(self, has_chunks: bool) -> None:
+    def _clear_gradients(self, has_chunks: bool, has_all_rows: bool) -> None:
         for fresh in self.gradients:
             self.kernels.prepare_output(fresh)
-        self.gradients.a.zero_()
-        self.gradients.b.zero_()
+        for side in (0, 1):
+            if self.needs[side] and not (has_all_rows and side in self.to_hidden):
+                self.gradients[side].zero_()
         if not has_chunks:  # otherwise the first one overwrites these two
             self.gradients.weight.zero_()
             self.gradients.bias.zero_()
@@ -140,46 +179,51 @@ class _Pass:
     def _row_weights(self, target: Tensor, upstream: Tensor | None) -> Tensor:
         """Contiguous. Whatever comes from upstream for an ignored row must not decide the scale."""
         if upstream is None:
-            return self.gradients.a.new_ones(len(target))
+            return self.gradients.a.new_ones(target.shape)
         if self.problem.ignore_index is None:
             return upstream.contiguous()
         return upstream.masked_fill(target == self.problem.ignore_index, 0)
 
     def _chunk(
-        self, index: Tensor | slice, target: Tensor, weights: Tensor, logits: Tensor, first: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Computes the rows at `index` in `logits` [sides·rows, V]. Returns their losses and saved columns."""
-        count = len(target)
+        self,
+        index: _Index,
+        target: Tensor,
+        weights: Tensor,
+        logits: Tensor,
+        results: tuple[Tensor, Tensor],
+        first: bool,
+    ) -> None:
+        """Computes the rows at `index` in `logits` [sides·rows, V]. `results` get their losses and saved columns."""
+        count = target.numel()
+        losses, saved = results
 
         def of(stacked: Tensor, sides: list[int]) -> Tensor:
             """The rows of these sides, which lie next to each other."""
-            return stacked[sides[0] * count : (sides[-1] + 1) * count]
+            return stacked if len(sides) == len(self.sides) else stacked[sides[0] * count : (sides[0] + 1) * count]
 
-        hidden = torch.cat([side[index].to(self.layer.dtype) for side in self.sides])
+        hidden = torch.cat([_at(side, index).to(self.layer.dtype) for side in self.sides])
         self.layer.forward(hidden, logits)
         paired = None
         if len(self.sides) == 2:
             paired = of(logits, [1])
         elif self.teacher:
             paired = self.teacher.logits(index)
-        rows = make_rows(of(logits, [0]), paired, target, self.problem.terms, self.stats, self.problem.class_weight)
-        losses, saved = empty_results(count, logits)
+        rows = self.plan.rows(of(logits, [0]), paired, target, self.problem.class_weight, self.work)
         if self.writes is None:
             self.passes.forward(rows, losses, saved)
-            return losses, saved
+            return
 
         self.passes.forward_and_backward(rows, weights, losses, saved, self.writes)
         if self.to_hidden:
             stacked = self.layer.hidden_gradient(of(logits, self.to_hidden), losses.dtype)
-            for side, gradient in zip(self.to_hidden, stacked.split(count), strict=True):
-                self.gradients[side].view(self.sides[side].shape)[index] = gradient
+            for side, gradient in zip(self.to_hidden, stacked.chunk(len(self.to_hidden)), strict=True):
+                _matrix(self.gradients[side])[... if index is None else index] = gradient
         if self.needs.weight:
             self.layer.add_weight_gradient(
                 self.gradients.weight, of(logits, self.to_logits), of(hidden, self.to_logits), first
             )
         if self.needs.bias:
             self.layer.add_bias_gradient(self.gradients.bias, of(logits, self.to_logits), first)
-        return losses, saved
 
     def _scale(self, weights: Tensor) -> Tensor | None:
         """Our own loss scale for float16 chunks, since the caller's is not known yet.

@@ -1,11 +1,11 @@
 """Launches the Triton kernels: tile sizes, the split of rows, and whether loads can be 16 bytes wide."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from mnmt_kernels import card
@@ -14,7 +14,8 @@ from mnmt_kernels.loss.gpu_backward import gradients
 from mnmt_kernels.loss.gpu_forward import PART_WIDTH, finish, summarize
 from mnmt_kernels.loss.gpu_fused import loss_and_gradients
 from mnmt_kernels.loss.gpu_mixture import mix
-from mnmt_kernels.loss.terms import Rows, Saved, Terms, Work, Writes, empty_results
+from mnmt_kernels.loss.layout import strides
+from mnmt_kernels.loss.terms import Rows, Saved, Work, Writes, empty_results
 
 MAX_PARTS = 128
 _WARP = 32  # threads
@@ -70,7 +71,7 @@ def _forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor, 
     width = _load_width(rows.a, rows.b)
     lanes = _lanes(width, warps)
     parts = _parts(rows, lanes * width)
-    summaries = loss.new_empty((count, parts, PART_WIDTH.value))
+    summaries = loss.new_empty(count, parts, PART_WIDTH.value)
     with card.launching_on(rows.a):
         summarize[(count * parts,)](
             **_logits(rows),
@@ -115,7 +116,7 @@ def _backward(
 ) -> None:
     width = _load_width(rows.a, rows.b, grad_a, grad_b)
     block = _lanes(width, warps) * width
-    tiles = triton.cdiv(rows.a.shape[-1], block)
+    tiles = math.ceil(rows.a.shape[-1] / block)
     with card.launching_on(rows.a):
         gradients[(rows.target.numel() * tiles,)](
             **_logits(rows),
@@ -141,7 +142,7 @@ def _fused(
         loss_and_gradients[(rows.target.numel(),)](
             logits_a=rows.a,
             logits_b=_b_or_stand_in(rows),
-            row_stride=rows.a.stride(1),
+            row_stride=rows.a.stride(0),
             targets=rows.target,
             ignore_index=ignore_index,
             class_weight=rows.class_weight,
@@ -171,12 +172,12 @@ def _registers(rows: Rows, warps: int) -> int | None:
 
 
 def _parts(rows: Rows, tile: int) -> int:
-    return split(rows.target.numel(), triton.cdiv(rows.a.shape[-1], tile), card.processors(rows.a.device))
+    return split(rows.target.numel(), math.ceil(rows.a.shape[-1] / tile), card.processors(rows.a.device))
 
 
 def split(rows: int, tiles: int, processors: int) -> int:
     """Into how many parts to cut each row, so that few rows of a huge vocabulary still fill the card."""
-    return min(triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, rows), tiles, MAX_PARTS)
+    return min(math.ceil(_PROGRAMS_PER_PROCESSOR * processors / rows), tiles, MAX_PARTS)
 
 
 def _lanes(width: int, warps: int) -> int:
@@ -187,12 +188,19 @@ def _lanes(width: int, warps: int) -> int:
 def _load_width(first: Tensor, *others: Tensor | None) -> int:
     """Elements of the narrowest dtype in 16 bytes, if each row lies alike against such boundaries in all; else 1."""
     tensors = [tensor for tensor in (first, *others) if tensor is not None]
-    width = 16 // min(tensor.element_size() for tensor in tensors)
+    width = 16 // min([tensor.itemsize for tensor in tensors])
     for tensor in tensors:
-        drifts = any(first.size(axis) > 1 and (tensor.stride(axis) - first.stride(axis)) % width for axis in (0, 1))
-        if drifts or tensor.stride(2) != 1 or tensor.data_ptr() % 16:
+        if tensor.stride(-1) != 1 or tensor.data_ptr() % 16 or _drifts(tensor, first, width):
             return 1
     return width
+
+
+def _drifts(tensor: Tensor, first: Tensor, width: int) -> bool:
+    """Whether some row starts elsewhere within a load than that of `first` does."""
+    if tensor.stride() == first.stride():
+        return False
+    axes = zip(first.shape, tensor.stride(), first.stride(), strict=True)
+    return any(size > 1 and (stride - other) % width for size, stride, other in axes)
 
 
 def _b_or_stand_in(rows: Rows) -> Tensor:
@@ -201,9 +209,9 @@ def _b_or_stand_in(rows: Rows) -> Tensor:
 
 
 def _common(rows: Rows) -> dict[str, Any]:
-    """The arguments of every kernel. An integer among the terms would compile a kernel of its own."""
+    """The arguments of every kernel."""
     return {
-        "terms": Terms(*map(float, rows.terms)),
+        "terms": rows.terms,
         "vocab": rows.a.shape[-1],
         "WORK": rows.work,
         "enable_fp_fusion": True,
@@ -214,6 +222,8 @@ def _logits(rows: Rows) -> dict[str, Any]:
     """The arguments of the kernels that take logits of any strides."""
     a = rows.a
     b = _b_or_stand_in(rows)
-    of_a = {"a": a, "a_outer": a.stride(0), "a_inner": a.stride(1), "a_column": a.stride(2)}
-    of_b = {"b": b, "b_outer": b.stride(0), "b_inner": b.stride(1), "b_column": b.stride(2)}
-    return {**of_a, **of_b, "inner": a.shape[1], **_common(rows)}
+    arguments = _common(rows)
+    arguments["a_outer"], arguments["a_inner"], arguments["a_column"] = strides(a)
+    arguments["b_outer"], arguments["b_inner"], arguments["b_column"] = strides(b)
+    arguments.update(a=a, b=b, inner=a.shape[-2])
+    return arguments

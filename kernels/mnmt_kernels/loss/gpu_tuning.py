@@ -5,10 +5,10 @@ size. So the choice depends on the vocabulary and the dtype, and never on the nu
 order of the sums, so it is kept in Triton's cache folder: a resumed run must get the same bits.
 """
 
-import dataclasses
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import torch
@@ -23,8 +23,7 @@ _SCRATCH_ELEMENTS = 2**25  # of each side: more than any card's L2 cache holds
 _MOST_ROWS = 4096
 
 
-@dataclasses.dataclass(frozen=True)
-class _Key:
+class _Key(NamedTuple):
     kernel: str
     device: torch.device
     dtype: torch.dtype
@@ -40,13 +39,14 @@ def warps(kernel: str, rows: Rows, rehearse: Callable[[Rows, int], Callable[[], 
     """For the kernel of this name on such rows. `rehearse(scratch, warps)` returns a launch of it, to be timed."""
     dtype_b = rows.a.dtype if rows.b is None else rows.b.dtype
     key = _Key(kernel, rows.a.device, rows.a.dtype, dtype_b, rows.a.shape[-1], rows.work)
-    if key not in _chosen:
-        if not _can_time(key.device):
-            return WARPS[0]
-        try:
-            _chosen[key] = _stored_or_timed(key, rehearse)
-        except torch.OutOfMemoryError:
-            _chosen[key] = WARPS[0]
+    if chosen := _chosen.get(key):
+        return chosen
+    if not _can_time(key.device):
+        return WARPS[0]
+    try:
+        _chosen[key] = _stored_or_timed(key, rehearse)
+    except torch.OutOfMemoryError:
+        _chosen[key] = WARPS[0]
     return _chosen[key]
 
 
@@ -72,7 +72,7 @@ def _stored_or_timed(key: _Key, rehearse: Callable[[Rows, int], Callable[[], Non
 def _scratch(key: _Key) -> Rows:
     count = max(card.processors(key.device), min(_SCRATCH_ELEMENTS // key.vocab, _MOST_ROWS))
     terms = Terms.needing(key.work)
-    a = torch.zeros((1, count, key.vocab), dtype=key.dtype, device=key.device)
+    a = torch.zeros((count, key.vocab), dtype=key.dtype, device=key.device)
     class_weight = torch.ones(key.vocab, dtype=torch.float32, device=key.device)
     return Rows(
         a=a,

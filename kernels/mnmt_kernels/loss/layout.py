@@ -6,9 +6,17 @@ from torch import Tensor
 
 
 def as_rows(logits: Tensor) -> Tensor:
-    """[..., V] as [outer, inner, V]. A view, unless three or more row axes have strides that do not merge."""
+    """[..., V] as [inner, V] or [outer, inner, V]. No copy, unless three or more row axes do not merge."""
+    if logits.ndim in (2, 3):
+        return logits
     *leading, vocab = logits.shape
     return logits.reshape(math.prod(leading[:-1]), leading[-1] if leading else 1, vocab)
+
+
+def strides(rows: Tensor) -> tuple[int, ...]:
+    """Along the outer rows, the inner rows and the columns. An axis that is not there has a stride of 0."""
+    found = rows.stride()
+    return found if len(found) == 3 else (0, *found)
 
 
 def can_overwrite(a: Tensor, b: Tensor | None, write_a: bool, write_b: bool) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mnmt_kernels.dispatch import refuse_second_derivative
+from mnmt_kernels.dispatch import Operator
 from mnmt_kernels.loss import chunks
 from mnmt_kernels.loss.problem import SCHEMA, TENSORS, Needs, Problem, empty_gradients
 from mnmt_kernels.loss.terms import empty_results
@@ -20,12 +20,7 @@ from mnmt_kernels.loss.terms import empty_results
 _GRADIENTS = "Tensor, Tensor, Tensor, Tensor"
 
 
-@torch.library.custom_op(
-    "mnmt::linear_loss",
-    mutates_args=(),
-    schema=f"({SCHEMA}, bool[] needs, bool summed, SymInt stats) -> (Tensor, Tensor, {_GRADIENTS})",
-)
-def linear_loss(*arguments: Any) -> tuple[Tensor, ...]:
+def _linear_loss(*arguments: Any) -> tuple[Tensor, ...]:
     """The loss (a scalar if `summed`, else [rows]), the `Saved` columns, and the sum's gradients that `needs` names."""
     *fields, needs, summed, stats = arguments
     result = chunks.run(Problem.from_arguments(fields), Needs(*needs), stats=stats)
@@ -33,8 +28,7 @@ def linear_loss(*arguments: Any) -> tuple[Tensor, ...]:
     return loss, result.saved, *result.gradients
 
 
-@linear_loss.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _empty_loss(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, needs, summed, _ = arguments
     problem = Problem.from_arguments(fields)
     gradients = empty_gradients(problem, Needs(*needs))
@@ -42,18 +36,14 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     return losses.new_empty(()) if summed else losses, saved, *gradients
 
 
-@torch.library.custom_op(
-    "mnmt::linear_loss_backward", mutates_args=(), schema=f"({SCHEMA}, bool[] needs, Tensor upstream) -> ({_GRADIENTS})"
-)
-def linear_loss_backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _linear_loss_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """The gradients that `needs` names, for an `upstream` gradient that is a scalar or [rows]."""
     *fields, needs, upstream = arguments
     problem = Problem.from_arguments(fields)
     return tuple(chunks.run(problem, Needs(*needs), upstream.expand(problem.target.numel())).gradients)
 
 
-@linear_loss_backward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     *fields, needs, _ = arguments
     return tuple(empty_gradients(Problem.from_arguments(fields), Needs(*needs)))
 
@@ -78,7 +68,8 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | Non
     needs = [bool(need) for need in ctx.needs_input_grad[: len(Needs._fields)]]
     gradients = _scale_early_gradients(ctx, needs, upstream)
     if gradients is None:
-        gradients = linear_loss_backward(*ctx.saved_tensors, *ctx.settings, needs, upstream)
+        # Through the dispatcher, which can take a batched upstream too. Its cost is nothing beside three products.
+        gradients = linear_loss_backward.registered(*ctx.saved_tensors, *ctx.settings, needs, upstream)
     # Autograd rounds each gradient to its input's dtype, now that the caller's loss scale is in it.
     for place, need in enumerate(needs):
         if need:
@@ -96,8 +87,20 @@ def _scale_early_gradients(ctx: Any, needs: list[bool], upstream: Tensor) -> lis
         return None
     if type(upstream) is not Tensor:  # a subclass: this is being traced, and a compiled graph plans its own memory
         return [gradient * upstream for gradient in early]
-    return [gradient.mul_(upstream) for gradient in early]
+    return [gradient.mul_(upstream) if need else gradient for gradient, need in zip(early, needs, strict=True)]
 
 
-linear_loss.register_autograd(_backward, setup_context=_setup_context)
-linear_loss_backward.register_autograd(refuse_second_derivative)
+linear_loss = Operator(
+    "mnmt::linear_loss",
+    _linear_loss,
+    schema=f"({SCHEMA}, bool[] needs, bool summed, SymInt stats) -> (Tensor, Tensor, {_GRADIENTS})",
+    fake=_empty_loss,
+    setup_context=_setup_context,
+    backward=_backward,
+)
+linear_loss_backward = Operator(
+    "mnmt::linear_loss_backward",
+    _linear_loss_backward,
+    schema=f"({SCHEMA}, bool[] needs, Tensor upstream) -> ({_GRADIENTS})",
+    fake=_empty_gradients,
+)

@@ -1,5 +1,8 @@
 """The output layer's three matrix products."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,36 +31,41 @@ class OutputLayer:
         else:
             tile = products.aligned(vocab) if weight.is_cuda else vocab
             self.scratch_bytes = 0
-        self._tiles = [slice(start, start + tile) for start in range(0, vocab, tile)]
+        self._tile = tile
         self._wide = weight.new_empty((tile, width), dtype=dtype) if widened else None
 
     def room(self, rows: int) -> Tensor:
         """For the logits [rows, V] of a chunk, with each row aligned for tensor cores."""
-        vocab = len(self.weight)
-        return self.weight.new_empty((rows, products.padded(vocab)), dtype=self.dtype)[:, :vocab]
+        vocab = self.weight.shape[0]
+        padded = self.weight.new_empty(rows, products.padded(vocab), dtype=self.dtype)
+        return padded if padded.shape[1] == vocab else padded[:, :vocab]
 
     def forward(self, hidden: Tensor, logits: Tensor) -> None:
         """Writes the `logits` [rows, V] of `hidden` [rows, D]."""
-        for tile in self._tiles:
-            bias = None if self.bias is None else self.bias[tile]
-            products.multiply(hidden, self._weight(tile).T, logits[:, tile], bias)
+        biases = itertools.repeat(None) if self.bias is None else self._tiles(self.bias, 0)
+        for weight, out, bias in zip(self._weights(), self._tiles(logits, 1), biases, strict=False):
+            products.multiply(hidden, weight.T, out, bias)
 
     def hidden_gradient(self, grad_logits: Tensor, dtype: torch.dtype) -> Tensor:
         """[rows, D], summed in `dtype`."""
-        total = grad_logits.new_empty((len(grad_logits), self.weight.shape[1]), dtype=dtype)
-        for i, tile in enumerate(self._tiles):
-            products.accumulate(total, grad_logits[:, tile], self._weight(tile), first=i == 0)
+        total = grad_logits.new_empty(grad_logits.shape[0], self.weight.shape[1], dtype=dtype)
+        for i, (part, weight) in enumerate(zip(self._tiles(grad_logits, 1), self._weights(), strict=True)):
+            products.accumulate(total, part, weight, first=i == 0)
         return total
 
     def add_weight_gradient(self, total: Tensor, grad_logits: Tensor, hidden: Tensor, first: bool) -> None:
         """Adds to `total` [V, D]; the `first` call overwrites it."""
-        for tile in self._tiles:
-            products.accumulate(total[tile], grad_logits[:, tile].T, hidden, first)
+        for out, part in zip(self._tiles(total, 0), self._tiles(grad_logits, 1), strict=True):
+            products.accumulate(out, part.T, hidden, first)
 
     def add_bias_gradient(self, total: Tensor, grad_logits: Tensor, first: bool) -> None:
         """The bias is the weight of an input that is always 1."""
         self.add_weight_gradient(total[:, None], grad_logits, grad_logits.new_ones((len(grad_logits), 1)), first)
 
-    def _weight(self, tile: slice) -> Tensor:
-        rows = self.weight[tile]
-        return rows if self._wide is None else self._wide[: len(rows)].copy_(rows)
+    def _tiles(self, tensor: Tensor, classes_axis: int) -> Sequence[Tensor]:
+        return [tensor] if tensor.shape[classes_axis] <= self._tile else tensor.split(self._tile, classes_axis)
+
+    def _weights(self) -> Iterator[Tensor]:
+        """Each tile of the weight, in the products' dtype. A widened one lasts until the next is taken."""
+        for rows in self._tiles(self.weight, 0):
+            yield rows if self._wide is None else self._wide[: len(rows)].copy_(rows)

@@ -11,6 +11,8 @@ from mnmt_kernels.loss.terms import Rows, Saved, Work, Writes
 class Backend(Protocol):
     """The row computations. Validation, reduction, autograd and the ranks' exchange are written once, outside."""
 
+    __name__: str  # a backend is a module
+
     def prepare_output(self, fresh: Tensor) -> None:
         """Readies a tensor that nothing has written yet."""
 
@@ -35,7 +37,7 @@ class Backend(Protocol):
     def fused(
         self, rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes
     ) -> None:
-        """`forward`, and then `backward` in place. Both logits are [1, rows, V], with the same strides. No JS."""
+        """`forward`, and then `backward` in place. Both logits are [rows, V], with the same strides. No JS."""
 
 
 class Passes(NamedTuple):

@@ -200,7 +200,7 @@ class _Target:
 
 def _squashed(logits: Tensor, squash: float, dtype: torch.dtype) -> Tensor:
     """[rows, V]. An infinite logit stays as it is: a masked class stays masked, and an overflow is still seen."""
-    wide = logits.flatten(0, 1).to(dtype)
+    wide = logits.flatten(0, -2).to(dtype)
     return (squash * wide).tanh().where(wide.isfinite(), wide) if squash else wide
 
 

@@ -144,10 +144,10 @@ class Terms(NamedTuple):
 class Rows(NamedTuple):
     """One call's inputs, as a backend gets them: at least one row, checked and in a fixed form."""
 
-    a: Tensor  # [outer, inner, V], any strides; two row axes let logits[:, :-1] pass without a copy
+    a: Tensor  # [inner, V] or [outer, inner, V], any strides; so logits[:, :-1] passes without a copy
     b: Tensor | None  # the same shape, and a teacher's own dtype; None without Work.PAIRED
     target: Tensor  # [outer·inner], int64, contiguous
-    terms: Terms
+    terms: Terms  # all floats
     work: int
     class_weight: Tensor | None = None  # [V], contiguous, in the loss's dtype
 
@@ -182,7 +182,12 @@ def loss_dtype(logits_dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if logits_dtype == torch.float64 else torch.float32
 
 
+def empty_saved(rows: int, like: Tensor) -> Tensor:
+    """Room for what each row saves."""
+    return like.new_empty(rows, Saved.WIDTH, dtype=loss_dtype(like.dtype))
+
+
 def empty_results(rows: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Room for the loss of each row and for what it saves."""
-    dtype = loss_dtype(like.dtype)
-    return like.new_empty(rows, dtype=dtype), like.new_empty((rows, Saved.WIDTH), dtype=dtype)
+    saved = empty_saved(rows, like)
+    return saved.new_empty(rows), saved
