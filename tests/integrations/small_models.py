@@ -38,6 +38,7 @@ _OTHERS = {
     "granite": ("granite", _LLAMA | {"logits_scaling": 3.0}),  # divides
     "phi": ("phi", _LLAMA),  # its output layer has a bias
     "gpt2": ("gpt2", {"n_embd": 16, "n_layer": 1, "n_head": 2, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+    "bart-decoder": ("bart", _BART),  # its positions are learned, and it takes no position_ids
     "mixtral": ("mixtral", _LLAMA | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     "nllb-moe": ("nllb-moe", _BART | {"num_experts": 2, "encoder_sparse_step": 1, "decoder_sparse_step": 1}),
 }  # fmt: skip
@@ -64,6 +65,8 @@ def make_model(family, seed=1, **changes):
 
 def make_teacher(family, **changes):
     """Of another width than `make_model`'s, and with dropout that distillation must turn off."""
+    if family in ("gpt2", "bart-decoder"):
+        return make_model(family, seed=3, **changes)
     if is_causal(family):
         return make_model(family, seed=3, hidden_size=32, head_dim=16, attention_dropout=0.5, **changes)
     dropout = "dropout_rate" if "t5" in family else "dropout"

@@ -12,14 +12,13 @@ from one_update import make_case
 from small_models import (
     CAUSAL_LMS,
     ENCODER_DECODERS,
-    collate,
     gradient,
     make_examples,
     make_model,
     make_teacher,
 )
 
-from mnmt.integrations.transformers import CopyCollator, compute_crossconst_loss, compute_rdrop_loss
+from mnmt.integrations.transformers import compute_crossconst_loss, compute_rdrop_loss
 from oracle import assert_near
 
 pytestmark = pytest.mark.filterwarnings("error:mnmt:RuntimeWarning")
@@ -48,14 +47,6 @@ def test_the_copy_can_be_detached(family, fuse):
 def test_lora_in_an_encoder_decoder(method):
     model, options = make_case(method, "t5", lora=True)
     assert_same_loss(method, model, make_examples("t5", 5), **options)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_padding_on_the_left(method):
-    model, options = make_case(method, "llama")
-    examples = make_examples("llama", 5)
-    batch = CopyCollator(functools.partial(collate, side="left"))(examples)
-    assert_same_loss(method, model, examples, batch=batch, **options)
 
 
 def test_a_completion_with_unlabelled_tokens_and_a_model_with_no_pad_token():

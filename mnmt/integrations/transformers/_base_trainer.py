@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from mnmt.integrations.transformers import _models, _passes
+from mnmt.integrations.transformers import _head, _models, _padding, _passes
 from mnmt.integrations.transformers._collator import IGNORE, without_copy
-from mnmt.losses import LossStats
+from mnmt.losses import LossStats, cross_entropy
 
 
 class FusedTrainer(Seq2SeqTrainer):
@@ -47,7 +47,8 @@ class FusedTrainer(Seq2SeqTrainer):
         if not batches or "labels" not in batches[0]:
             return batches, None
         core = self._core()
-        counts = [(_passes.target_of(core, batch) != IGNORE).sum() for batch in batches]
+        targets = [_passes.target_of(core, _padding.on_the_right(core, batch).columns) for batch in batches]
+        counts = [(target != IGNORE).sum() for target in targets]
         tokens = torch.stack(counts).sum().to(device)
         if self.args.average_tokens_across_devices and self.args.world_size > 1:
             return batches, self.accelerator.gather(tokens).float().mean()
@@ -60,10 +61,10 @@ class FusedTrainer(Seq2SeqTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
-        """The method's loss while training, and the model's own in evaluation."""
+        """The method's loss while training, and plain cross-entropy in evaluation."""
         if not model.training:
-            # Without an item count every model's loss is the batch's mean, and the Trainer does not rescale it.
-            return super().compute_loss(model, without_copy(inputs), return_outputs, num_items_in_batch=None)
+            loss, outputs = self._evaluation_loss(model, inputs)
+            return (loss, outputs) if return_outputs else loss
         loss, stats = self._training_loss(
             model,
             inputs,
@@ -74,9 +75,33 @@ class FusedTrainer(Seq2SeqTrainer):
         self._remember(stats, num_items_in_batch)
         return (loss, {"loss": loss}) if return_outputs else loss
 
-    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _evaluation_loss(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        """The batch's mean, over the tokens that training would count. A model's own loss may shift them otherwise."""
+        core = self._core()
+        batch = _padding.on_the_right(core, inputs)
+        passes = _passes.one_pass(core, batch.columns)
+        passes.arguments.pop("skip_logits", None)  # the Trainer's request to Liger, which would then give none
+        outputs = _head.call(model, passes.arguments)
+        loss = cross_entropy(outputs.logits, passes.target.to(outputs.logits.device))
+        return loss, {**outputs, "loss": loss, "logits": batch.put_back(outputs.logits)}
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
         """Evaluates or generates, without the copy."""
-        return super().prediction_step(model, without_copy(inputs), *args, **kwargs)
+        inputs = without_copy(inputs)
+        step = super().prediction_step
+        settings: Any = self.args  # it has the fields of `Seq2SeqTrainingArguments`
+        if prediction_loss_only or not settings.predict_with_generate:
+            return step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+        # Beside generating, `Seq2SeqTrainer` takes the model's own loss, and not that of `compute_loss`.
+        core = self._core()
+        if not _models.is_causal(core):
+            return step(model, _padding.on_the_right(core, inputs).columns, False, *args, **kwargs)
+        _, generated, labels = step(model, inputs, False, *args, **kwargs)  # which needs its padding on the left
+        loss = step(model, inputs, True)[0] if "labels" in inputs else None
+        return loss, generated, labels
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Adds `ce` and `kl` to each training loss, averaged over the same updates and processes."""

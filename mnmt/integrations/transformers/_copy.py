@@ -17,7 +17,7 @@ _LABELS_ARE_A_SOURCE = ("mbart", "m2m_100")
 
 
 def translation_and_copy(core: Any, inputs: Mapping[str, Any], language_first: bool | None) -> Passes:
-    """Both passes. `language_first` is that of `compute_crossconst_loss`."""
+    """Both passes, of a batch that is padded on the right. `language_first` is that of `compute_crossconst_loss`."""
     given = _passes.given_columns(inputs)
     if not is_causal(core):
         return _encoder_decoder_passes(core, given, language_first)
@@ -40,6 +40,7 @@ def _encoder_decoder_passes(core: Any, given: dict[str, Tensor], language_first:
     copy = given.get(COPY_SOURCE, labels)
     _check_rows(COPY_SOURCE, copy, given["input_ids"])
     copy = copy.masked_fill(copy == IGNORE, pad)
+    copy = copy.gather(1, _passes.real_first(copy != pad))
 
     decoder_arguments = _passes.same_pass_twice(core, given).arguments
     arguments = decoder_arguments | _stack(given, copy=copy, copy_mask=copy != pad, pad=pad)
@@ -63,7 +64,7 @@ def _starts_with_language(core: Any, labels: Tensor) -> Tensor:
 def _causal_passes(core: Any, given: dict[str, Tensor]) -> Passes:
     """A row is `prompt completion`, and its copy is `copy_prompt completion`, padded on the right.
 
-    The completion runs from the row's first label to its end. Any padding in the batch may be on either side.
+    The completion runs from the row's first label to its end.
     """
     _passes.check_columns(given, _passes.CAUSAL_COLUMNS)
     if COPY_PROMPT not in given:
@@ -86,11 +87,11 @@ def _causal_passes(core: Any, given: dict[str, Tensor]) -> Passes:
     if not in_copy_prompt.any(1).all():
         raise ValueError(f"a row's {COPY_PROMPT} is empty, so nothing would predict its completion's first token")
 
-    # Side by side, the two are the copy with holes in it. A stable sort moves the holes to the right.
+    # Side by side, the two are the copy with holes in it. The holes move to the right.
     holed = torch.cat([copy_prompt.to(tokens.dtype), tokens], dim=1)
     kept = torch.cat([in_copy_prompt, in_completion], dim=1)
     length = int(kept.sum(1).max())
-    order = kept.to(torch.int8).argsort(dim=1, descending=True, stable=True)[:, :length]
+    order = _passes.real_first(kept)[:, :length]
     copy_mask = kept.gather(1, order)
     pad = _padding_token(core)
     copy = holed.gather(1, order).masked_fill(~copy_mask, pad)

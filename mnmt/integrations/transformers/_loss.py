@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from mnmt import losses
-from mnmt.integrations.transformers import _copy, _forward, _head, _models, _passes
+from mnmt.integrations.transformers import _copy, _forward, _head, _models, _padding, _passes
 from mnmt.integrations.transformers._collator import IGNORE
 from mnmt.integrations.transformers._fusing import find_head
 from mnmt.integrations.transformers._head import Head
@@ -47,7 +47,8 @@ def compute_crossconst_loss(
     """
     core = _models.find_core(model)
     _check_options(core, options)
-    passes = _copy.translation_and_copy(core, inputs, language_first)
+    batch = _padding.on_the_right(core, inputs, options.get("ignore_index", IGNORE))
+    passes = _copy.translation_and_copy(core, batch.columns, language_first)
     head = find_head(model, core, passes.arguments) if fuse else None
     loss = losses.crossconst_loss if head is None else losses.linear_crossconst_loss
 
@@ -55,7 +56,7 @@ def compute_crossconst_loss(
         translation, copy = passes.sides(states)
         return _paired_loss(loss, head, translation, copy, passes.target, alpha=alpha, **options)
 
-    return _forward.run(model, core, head, passes, loss_of=loss_of, options=options)
+    return batch.put_back(_forward.run(model, core, head, passes, loss_of=loss_of, options=options))
 
 
 def compute_rdrop_loss(
@@ -73,7 +74,8 @@ def compute_rdrop_loss(
     """
     core = _models.find_core(model)
     _check_options(core, options)
-    passes = _passes.same_pass_twice(core, inputs)
+    batch = _padding.on_the_right(core, inputs, options.get("ignore_index", IGNORE))
+    passes = _passes.same_pass_twice(core, batch.columns)
     head = find_head(model, core, passes.arguments) if fuse else None
     loss = losses.rdrop_loss if head is None else losses.linear_rdrop_loss
 
@@ -82,7 +84,7 @@ def compute_rdrop_loss(
         _warn_without_dropout(core, first, second)
         return _paired_loss(loss, head, first, second, passes.target, alpha=alpha, **options)
 
-    return _forward.run(model, core, head, passes, loss_of=loss_of, options=options)
+    return batch.put_back(_forward.run(model, core, head, passes, loss_of=loss_of, options=options))
 
 
 def compute_distillation_loss(
@@ -111,8 +113,9 @@ def compute_distillation_loss(
     _models.check_teacher(core, teacher_core)
     _check_options(core, options)
     settings = {"alpha": alpha, "temperature": temperature, "beta": beta, **options}
-    passes = _passes.one_pass(core, inputs)
-    teacher_arguments = _head.on_device_of(teacher_core, _passes.one_pass(teacher_core, inputs).arguments)
+    batch = _padding.on_the_right(core, inputs, options.get("ignore_index", IGNORE))
+    passes = _passes.one_pass(core, batch.columns)
+    teacher_arguments = _head.on_device_of(teacher_core, _passes.one_pass(teacher_core, batch.columns).arguments)
 
     head = find_head(model, core, passes.arguments) if fuse else None
     with _evaluating(teacher):
@@ -123,7 +126,7 @@ def compute_distillation_loss(
         else:
             projection = _forward.projection_of(teacher, teacher_head, teacher_arguments)
             loss_of = _distil_hidden(head, teacher_head, projection, passes, settings)
-    return _forward.run(model, core, head, passes, loss_of=loss_of, options=options)
+    return batch.put_back(_forward.run(model, core, head, passes, loss_of=loss_of, options=options))
 
 
 def _distil_logits(

@@ -50,7 +50,7 @@ def one_pass(core: Any, inputs: Mapping[str, Any]) -> Passes:
     labels = arguments.pop("labels")
     arguments.pop("shift_labels", None)
     if not is_causal(core) and "decoder_input_ids" not in arguments:
-        arguments["decoder_input_ids"] = _decoder_input(core, labels)
+        arguments["decoder_input_ids"] = decoder_input(core, labels)
     return Passes(arguments=arguments, target=target)
 
 
@@ -89,7 +89,13 @@ def check_columns(inputs: Mapping[str, Any], known: Sequence[str]) -> None:
         )
 
 
-def _decoder_input(core: Any, labels: Tensor) -> Tensor:
+def real_first(real: Tensor) -> Tensor:
+    """[B, T]. The order that takes each row's `real` tokens first, as they come, and then the others."""
+    return real.to(torch.int8).argsort(dim=1, descending=True, stable=True)
+
+
+def decoder_input(core: Any, labels: Tensor) -> Tensor:
+    """The labels, shifted as this encoder-decoder shifts them."""
     if hasattr(core, "prepare_decoder_input_ids_from_labels"):
         return core.prepare_decoder_input_ids_from_labels(labels)
     shifted = F.pad(labels[:, :-1], (1, 0), value=core.config.decoder_start_token_id)  # M2M100
