@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import peers
+from loss_cases import described, states_and_weight, training
 from measure import DEVICE, HALF, OURS, Contender
 from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
 from mnmt_kernels.loss.chunks import default_budget
@@ -16,19 +17,11 @@ SHAPES = [(4096, 512, 32_000), (512, 1024, 250_027)]  # rows, width, vocabulary
 
 
 def make_inputs(shrink, shape, dtype, sides):
-    rows, width, vocab = map(shrink, shape)
-    hidden = [torch.randn(rows, width, device=DEVICE, dtype=dtype) for _ in range(sides)]
-    weight = torch.randn(vocab, width, device=DEVICE).mul_(2 / width**0.5).to(dtype)
-    tensors = [x.requires_grad_() for x in (*hidden, weight)]
+    shape = [shrink(size) for size in shape]
+    tensors, target = states_and_weight(*shape, dtype, sides)
     # Half-precision gradients are summed in float32, and for a moment both copies exist.
-    gradients = sum(x.numel() for x in tensors) * 4
-    sizes = {"float32 gradients": gradients, "budget": default_budget(weight)}
-    case = f"{rows} × {width} × {vocab:,}, {str(dtype)[6:]}"
-    return tensors, torch.randint(vocab, (rows,), device=DEVICE), case, sizes
-
-
-def training(loss, tensors, target):
-    return Contender(lambda: torch.autograd.grad(loss(*tensors, target), tensors))
+    sizes = {"float32 gradients": sum(x.numel() for x in tensors) * 4, "budget": default_budget(tensors[-1])}
+    return tensors, target, described(*shape, dtype=dtype), sizes
 
 
 def bare_products(tensors, dtype):
@@ -84,5 +77,6 @@ def test_cross_entropy(race, shrink, shape):
         return F.cross_entropy(F.linear(hidden, weight).float(), target)
 
     losses = {OURS: linear_cross_entropy, "torch.compile": torch.compile(textbook), "eager": textbook}
-    contenders = {name: training(loss, tensors, target) for name, loss in (losses | peers.fused_linear()).items()}
+    losses |= peers.fused_linear(vocab=len(tensors[-1]))
+    contenders = {name: training(loss, tensors, target) for name, loss in losses.items()}
     race("linear_cross_entropy", case, contenders | {"three products": bare_products(tensors, dtype)}, sizes=sizes)

@@ -1,4 +1,4 @@
-"""`crossconst_loss`, forward and backward, beside its peers and the memory floor."""
+"""The losses from logits, forward and backward, beside their peers and the memory floor."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import peers
+from loss_cases import described, overwriting, pair_of_logits, training
 from measure import DEVICE, HALF, OURS, Contender
 from mnmt.losses import cross_entropy, crossconst_loss
 from mnmt_kernels import cpu
@@ -22,58 +23,33 @@ if DEVICE == "cuda":
 @pytest.mark.parametrize("vocab", ROWS_BY_VOCAB)
 def test_crossconst(race, shrink, vocab, dtype):
     rows, vocab = shrink(ROWS_BY_VOCAB[vocab]), shrink(vocab) // 2 * 2 + vocab % 2
-    a = torch.randn(rows, vocab, device=DEVICE).mul_(3).to(dtype)
-    b = a + torch.randn_like(a)
-    target = torch.randint(vocab, (rows,), device=DEVICE)
-    scratch = a.clone(), b.clone()
-
-    def step(loss, pair):
-        leaves = [x.detach().requires_grad_() for x in pair]
-        return torch.autograd.grad(loss(*leaves, target), leaves)
-
-    def keeping(loss):
-        return Contender(lambda: step(loss, (a, b)))
-
-    def overwriting(loss):
-        return Contender(lambda: step(loss, scratch), prepare=lambda: (scratch[0].copy_(a), scratch[1].copy_(b)))
+    pair, target = pair_of_logits(rows, vocab, dtype)
 
     def floor():  # the fastest read that torch has is a float32 sum
-        return [x.view(-1).view(torch.float32).sum() for x in (a, b)], a.clone(), b.clone()
+        return [x.view(-1).view(torch.float32).sum() for x in pair], [x.clone() for x in pair]
 
     ours = functools.partial(crossconst_loss, alpha=peers.ALPHA, label_smoothing=peers.SMOOTHING)
-    torch.testing.assert_close(ours(a, b, target), peers.textbook(a, b, target), rtol=1e-4, atol=0)
+    torch.testing.assert_close(ours(*pair, target), peers.textbook(*pair, target), rtol=1e-4, atol=0)
     contenders = {
-        OURS: keeping(ours),
-        "mnmt in place": overwriting(functools.partial(ours, inplace=True)),
+        OURS: training(ours, pair, target),
+        "mnmt in place": overwriting(functools.partial(ours, inplace=True), pair, target),
         "memory floor": Contender(floor),
-        "torch.compile": keeping(torch.compile(peers.textbook, fullgraph=True)),
-        "eager": keeping(peers.textbook),
+        "torch.compile": training(torch.compile(peers.textbook, fullgraph=True), pair, target),
+        "eager": training(peers.textbook, pair, target),
     }
     if DEVICE == "cpu" and cpu.isa_name().startswith("avx512"):
         contenders["mnmt on AVX2"] = Contender(mock.patch.dict(os.environ, MNMT_CPU_ISA="avx2")(contenders[OURS].run))
     if peers.on_gpu_with("liger_kernel"):
-        contenders["Liger"] = overwriting(peers.liger())
-    race("crossconst_loss", f"{rows} × {vocab:,}, {str(dtype)[6:]}", contenders, bytes_moved=6 * a.nbytes)
+        contenders["Liger"] = overwriting(peers.liger(), pair, target)
+    race("crossconst_loss", described(rows, vocab, dtype=dtype), contenders, bytes_moved=6 * pair[0].nbytes)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
-@pytest.mark.parametrize("name", ["crossconst_loss", "cross_entropy"])
-def test_small_calls(race, shrink, name, dtype):
-    """Where the cost of a call counts. Plain cross-entropy has the toughest eager peer: two kernels each way."""
-    rows, vocab, calls = 64, 8000, shrink(100)
-    a, target = torch.randn(rows, vocab, device=DEVICE).to(dtype), torch.randint(vocab, (rows,), device=DEVICE)
-    if name == "cross_entropy":
-        leaves, ours, eager = [a.requires_grad_()], cross_entropy, F.cross_entropy
-    else:
-        leaves, eager = [x.requires_grad_() for x in (a, torch.randn_like(a))], peers.textbook
-        ours = functools.partial(crossconst_loss, alpha=peers.ALPHA, label_smoothing=peers.SMOOTHING)
-
-    def repeated(loss):
-        def run():
-            for _ in range(calls):
-                torch.autograd.grad(loss(*leaves, target), leaves)
-
-        return Contender(run)
-
-    case = f"{name}, {str(dtype)[6:]}"
-    race(f"{calls} small calls of {rows} × {vocab:,}", case, {OURS: repeated(ours), "eager": repeated(eager)})
+@pytest.mark.parametrize("vocab", [32_000, 64_000])
+def test_cross_entropy(race, shrink, vocab):
+    """In place, as the fused peers are."""
+    rows, vocab = shrink(ROWS_BY_VOCAB[vocab]), shrink(vocab)
+    (logits, _), target = pair_of_logits(rows, vocab, HALF)
+    losses = {OURS: functools.partial(cross_entropy, inplace=True), "eager": F.cross_entropy}
+    losses |= peers.fused_cross_entropy(vocab)
+    contenders = {name: overwriting(loss, [logits], target) for name, loss in losses.items()}
+    race("cross_entropy", described(rows, vocab, dtype=HALF), contenders, bytes_moved=3 * logits.nbytes)

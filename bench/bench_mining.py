@@ -1,19 +1,15 @@
-"""Whole exact mining beside two flat searches and an earlier release; its growth; and the approximate search."""
+"""Whole exact mining beside two flat searches; its growth; and the approximate search."""
 
-import contextlib
 import functools
 import importlib.util
-import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from measure import DEVICE, OURS, Contender
 from mnmt.mining import Approximate, mine, open_embeddings, two_way_top_k
-from releases import EARLIER, ROOT, earlier_release, in_turns
 
 K = 4
 GROWTH_BUDGET = 256 << 20
@@ -117,30 +113,6 @@ def test_random(race, shrink, tmp_path, rows, dim):
 def test_real(race, tmp_path, embeddings):
     x, y, case = read_sides(embeddings)
     race_flat_searches(race, case, x, y, tmp_path)
-
-
-def race_releases(race, case, x, y, work):
-    files = [work / "x.npy", work / "y.npy"]
-    for path, rows in zip(files, (x, y), strict=True):
-        np.save(path, rows.cpu().numpy())
-    with contextlib.ExitStack() as processes:
-        contenders = {
-            name: in_turns(processes, root, "mining_turns.py", *files)
-            for name, root in {OURS: ROOT, EARLIER: earlier_release()}.items()
-        }
-        if DEVICE == "cpu" and "MNMT_CPU_ISA" not in os.environ:  # torch's product would not keep to that
-            contenders["one int8 product"] = bare_product(x, y, part=1)
-        race.times_only("Against an earlier release", case, contenders, rounds=3 * race.rounds)
-
-
-def test_earlier_release_on_random_rows(race, shrink, tmp_path):
-    rows = shrink(20_000)
-    race_releases(race, f"{rows:,} × {rows:,} × 512, random", *random_sides(rows, 512), tmp_path)
-
-
-def test_earlier_release_on_real_rows(race, tmp_path, embeddings):
-    x, y, case = read_sides(embeddings)
-    race_releases(race, case, x, y, tmp_path)
 
 
 @pytest.mark.parametrize("rows", [20_000, 200_000])

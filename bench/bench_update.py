@@ -1,7 +1,6 @@
-"""The training update: its speed against transformers and against an earlier release, and what it asks of a GPU."""
+"""The training update: its speed against transformers, and what it asks of a GPU."""
 
 import collections
-import contextlib
 import itertools
 
 import numpy as np
@@ -18,7 +17,6 @@ from mnmt.model.folder import Card, Model
 from mnmt.training.feed import Feed, TrainingSet
 from mnmt.training.stage import Stage
 from mnmt.world import World
-from releases import EARLIER, ROOT, earlier_release, in_turns
 from translation import SIZES, make_models, make_network
 from updates import CROSSCONST, PeerTraining, Training, pairs_of_each_batch
 
@@ -46,17 +44,6 @@ def test_against_transformers(race, shrink, name):
     tokens = count * np.mean([sum(len(y) + 1 for _, y in pairs) for pairs in sample])
     case = f"{name}, {str(ours.dtype)[6:]}, {count} × {batch_tokens} tokens"
     race("CrossConST updates", case, contenders, tokens=tokens, notes=notes)
-
-
-@pytest.mark.parametrize("stage", ["pretrained", "final"])
-def test_against_an_earlier_release(race, multi30k, stage, tmp_path):
-    updates = 100 if DEVICE == "cuda" else 2
-    with contextlib.ExitStack() as processes:
-        contenders = {
-            name: in_turns(processes, root, "turns.py", multi30k, tmp_path / name, stage, updates)
-            for name, root in {OURS: ROOT, EARLIER: earlier_release()}.items()
-        }
-        race.times_only("The multi30k recipe", f"{stage}, {updates} updates", contenders, rounds=8 * race.rounds)
 
 
 def test_noise(race, shrink):

@@ -24,7 +24,8 @@ def pytest_generate_tests(metafunc):
 def pytest_benchmark_update_machine_info(machine_info):
     installed = {dist.name.lower().replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
     if DEVICE == "cuda":
-        hardware, packages = torch.cuda.get_device_name(), ["torch", "triton", "liger-kernel", "cut-cross-entropy"]
+        hardware = torch.cuda.get_device_name()
+        packages = ["torch", "triton", "liger-kernel", "quack-kernels", "cut-cross-entropy"]
     else:
         from mnmt_kernels.cpu import isa_name
 

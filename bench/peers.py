@@ -65,8 +65,30 @@ def liger_jsd(temperature: float, beta: float) -> Callable[..., Tensor]:
     return LigerFusedLinearJSD(jsd_beta=beta, temperature=temperature)
 
 
-def fused_linear() -> dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]]:
-    """The installed libraries that fuse the projection with a plain CE, as functions of (hidden, weight, target)."""
+def _has_quack(vocab: int) -> bool:
+    """It is written for Hopper and later cards, and its products take a multiple of 8 classes."""
+    return on_gpu_with("quack") and torch.cuda.get_device_capability() >= (9, 0) and vocab % 8 == 0
+
+
+def fused_cross_entropy(vocab: int) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """The installed libraries that have a plain CE, as functions of (logits, target). Each overwrites the logits."""
+    losses = {}
+    if on_gpu_with("liger_kernel"):
+        from liger_kernel.transformers import LigerCrossEntropyLoss
+
+        losses["Liger"] = LigerCrossEntropyLoss()
+    if _has_quack(vocab):
+        from quack import cross_entropy
+
+        losses["quack"] = functools.partial(cross_entropy, inplace_backward=True)
+    return losses
+
+
+def fused_linear(vocab: int, tuned: bool = True) -> dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]]:
+    """The installed libraries that fuse the projection with a plain CE, as functions of (hidden, weight, target).
+
+    Unless it is `tuned`, quack takes its default products, and does not compile and time all the others first.
+    """
     losses = {}
     if hasattr(F, "linear_cross_entropy"):  # from torch 2.13 on. It takes chunks only if it is given options
         options = torch.nn.LinearCrossEntropyOptions()
@@ -76,6 +98,10 @@ def fused_linear() -> dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]]:
 
         module = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)  # as mnmt accumulates
         losses["Liger"] = lambda hidden, weight, target: module(weight, hidden, target)
+    if _has_quack(vocab):
+        from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+        losses["quack"] = functools.partial(chunked_linear_cross_entropy, tuned=tuned)
     if on_gpu_with("cut_cross_entropy"):
         from cut_cross_entropy import linear_cross_entropy
 
