@@ -14,11 +14,12 @@ from mnmt.data.batching import Position
 from mnmt.data.prepared import PreparedData
 from mnmt.model import attention
 from mnmt.model.folder import Card, Model
-from mnmt.training.feed import Feed, TrainingSet
+from mnmt.training.chosen import Methods
+from mnmt.training.feed import Feed
 from mnmt.training.stage import Stage
 from mnmt.world import World
 from translation import SIZES, make_models, make_network
-from updates import CROSSCONST, PeerTraining, Training, pairs_of_each_batch
+from updates import CROSSCONST, PeerTraining, Training, drawn_from, pairs_of_each_batch
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -84,16 +85,15 @@ def test_shapes(race, multi30k, tmp_path, longest_unpadded):
     rows = filler = 0
     for name, stage in recipe.stages.items():
         feed = Feed(
-            TrainingSet(data.streams("train"), seed=recipe.seed, temperature=recipe.data.temperature),
+            drawn_from(data.streams("train"), World(torch.device("cpu")), recipe.seed, recipe.data.temperature),
+            Methods(stage),
             Model.new(card, data.vocabulary),
-            stage,
-            World(torch.device("cpu")),
             start=Position(),
             longest_unpadded=longest_unpadded,
         )
         for _ in range(stage.updates):
             (batch,) = feed.next_update()
-            (group,) = batch.groups
+            (group,) = batch.joint_passes
             shapes[name].add(batch.shape)
             rows += batch.shape.rows
             filler += sum((side.sentences.owners < 0).sum().item() for side in (group.source, group.previous))

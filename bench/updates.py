@@ -15,7 +15,9 @@ from mnmt.data.vocabulary import EOS, PAD, UNK
 from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.model.transformer import Transformer
 from mnmt.training import startup
-from mnmt.training.feed import Feed, TrainingSet
+from mnmt.training.chosen import Methods
+from mnmt.training.feed import Feed
+from mnmt.training.method import StageInputs
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
 from mnmt.world import World
@@ -39,6 +41,11 @@ def pairs_of_each_batch(size: Size, batch_tokens: int) -> Iterator[list[tuple[np
     stream = random_stream(size)
     for _, selection in training_batches([stream], batch_tokens, 1.0, 0, Position()):
         yield [stream.pair(i) for i in selection.pairs]
+
+
+def drawn_from(streams: list[Stream], world: World, seed: int = 0, temperature: float = 1.0) -> StageInputs:
+    """All that a `Feed` reads of a stage's inputs."""
+    return StageInputs(None, None, None, None, streams, temperature, seed, world)
 
 
 class Training:
@@ -67,10 +74,9 @@ class Training:
             card=types.SimpleNamespace(model=size.settings, max_length=MAX_LENGTH),
         )
         self.feed = Feed(
-            TrainingSet([random_stream(size, monolingual=stage.denoising == 1)], seed=0, temperature=1.0),
+            drawn_from([random_stream(size, monolingual=stage.denoising == 1)], self.world),
+            Methods(stage),
             model,
-            stage,
-            self.world,
             start=Position(),
             longest_unpadded=startup.longest_unpadded(self.updater.weights.network.backends),
         )

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from rich.cells import cell_len
+from tabulate import tabulate
 
 # An underscore inside a word starts no emphasis, so `pt_BR` needs no backslash.
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -56,17 +56,12 @@ class Table:
             [_one_line(cell.text) + cell.mark.ljust(1 if place in marked else 0) for place, cell in enumerate(row)]
             for row in self._cells()
         ]
-        headings, *body = ["   ".join(row) for row in _aligned(rows)]
-        lines = [headings, "-" * cell_len(headings), *body]
-        if self.title:
-            lines = [_one_line(self.title), "", *lines]
-        return "".join(f"{line.rstrip()}\n" for line in lines)
+        table = self._tabulated(rows, "simple")
+        return f"{_one_line(self.title)}\n\n{table}" if self.title else table
 
     def markdown(self) -> str:
         """A pipe table, after its title as a paragraph."""
-        headings, *body = self._written(_markdown_cell)
-        rule = ["-" * cell_len(headings[0]), *("-" * (cell_len(heading) - 1) + ":" for heading in headings[1:])]
-        table = "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *body))
+        table = self._tabulated(self._written(_markdown_cell), "pipe")
         return f"{as_markdown(self.title)}:\n\n{table}" if self.title else table
 
     def latex(self) -> str:
@@ -84,7 +79,13 @@ class Table:
         return [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
 
     def _written(self, write: Callable[[Cell], str]) -> list[list[str]]:
-        return _aligned([[write(cell) for cell in row] for row in self._cells()])
+        return [[write(cell) for cell in row] for row in self._cells()]
+
+    def _tabulated(self, rows: list[list[str]], style: str) -> str:
+        headings, *body = rows
+        alignment = ["left", *["right"] * (len(headings) - 1)] if body else None
+        table = tabulate(body, headings, style, colalign=alignment, disable_numparse=True, preserve_whitespace=True)
+        return f"{table}\n"
 
 
 def as_markdown(text: str) -> str:
@@ -115,14 +116,3 @@ def _latex_cell(cell: Cell) -> str:
 
 def _one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
-
-
-def _aligned(rows: list[list[str]]) -> list[list[str]]:
-    """Pads each column to one width, of at least the three signs that a Markdown rule needs."""
-    widths = [max(3, *map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(text: str, place: int) -> str:
-        padding = " " * (widths[place] - cell_len(text))
-        return text + padding if place == 0 else padding + text
-
-    return [[padded(text, place) for place, text in enumerate(row)] for row in rows]

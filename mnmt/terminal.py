@@ -7,6 +7,7 @@ from typing import Any
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
 _SECONDS_BETWEEN_LINES = 30
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a line feed
@@ -23,6 +24,11 @@ class _Console(Console):
 
 
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Description(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text(printable(task.description))
 
 
 class _Lines(progress.Progress):
@@ -50,7 +56,7 @@ def progress_bar(show: bool = True) -> progress.Progress:
     if show and not console.is_terminal:
         return _Lines()
     return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
+        _Description(),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),

@@ -12,10 +12,10 @@ import torch
 from typer.testing import CliRunner
 
 from manual import ROOT, blocks, read
-from mnmt import MnmtError, load_recipe, losses
+from mnmt import MnmtError, losses, methods
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
-from mnmt.training import objectives
+from mnmt.training import chosen
 from tiny import log
 
 WALKTHROUGH = "docs/walkthrough.md"
@@ -101,38 +101,40 @@ def test_the_walkthrough():
 
 
 @pytest.mark.usefixtures("_two_files")
-def test_the_example_objective(tmp_path, monkeypatch):
+def test_the_example_method(tmp_path):
     page = read(EXTENDING)
     (source,) = blocks(page, "python")
     (tmp_path / "pull.py").write_text(source, encoding="utf-8")
-    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
-    monkeypatch.setattr(objectives, "NAMES", [*objectives.NAMES, "pull"])
-
     run_commands(walkthrough_steps()[0])
     add_to_recipe(read(WALKTHROUGH))
-    try:
-        run_line(blocks(page, "sh")[0].strip())
-    finally:
-        sys.modules.pop("mnmt.training.objectives.pull", None)
+    arguments = shlex.split(blocks(page, "sh")[0])[1:]
+    with_only(tmp_path, *arguments, *(f"--set={each}" for each in SHRINK), others=methods.__path__).check_returncode()
 
     lines = log(Path("runs/pull/final"))
     assert len(lines) == 6
     for line in lines:
-        assert line["distance"] > 0
-        assert line["loss"] == pytest.approx(line["ce"] + 0.1 * line["distance"], rel=1e-5)
+        assert line["pull"] > 0
+        assert line["loss"] == pytest.approx(line["ce"] + 0.25 * line["kl"] + 0.1 * line["pull"], rel=1e-5)
 
 
-def test_an_unfinished_objective_is_named(tmp_path, monkeypatch):
+@pytest.mark.usefixtures("_two_files")
+def test_the_trainer_runs_without_any_method_and_names_an_unfinished_one(tmp_path, monkeypatch):
+    run_commands(walkthrough_steps()[0])
+    add_to_recipe(read(WALKTHROUGH))
+    with_only(tmp_path, "train", "recipe.toml", "--out=bare", *(f"--set={each}" for each in SHRINK)).check_returncode()
+    assert all(line["kl"] > 0 for line in log(Path("bare/final")))
+
     (tmp_path / "draft.py").write_text("", encoding="utf-8")
-    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
-    monkeypatch.setattr(objectives, "NAMES", [*objectives.NAMES, "draft"])
-    try:
-        with pytest.raises(MnmtError, match=r"draft\.py sets no OBJECTIVE\. Set it"):
-            load_recipe("multi30k")
-        sys.modules["mnmt.training.objectives.draft"].OBJECTIVE = objectives.named("ce")
-        assert load_recipe("multi30k").stages
-    finally:
-        sys.modules.pop("mnmt.training.objectives.draft", None)
+    monkeypatch.setattr(methods, "__path__", [str(tmp_path)])
+    with pytest.raises(MnmtError, match=r"draft\.py sets no METHOD\. Set it"):
+        chosen._find()
+    del sys.modules["mnmt.methods.draft"]
+
+
+def with_only(folder, *arguments, others=()):
+    """Runs mnmt in a new process, which finds its methods in these folders."""
+    program = f"import mnmt.methods as m; m.__path__ = {[str(folder), *others]}; import mnmt.__main__"
+    return subprocess.run([sys.executable, "-c", program, *arguments])
 
 
 def test_the_files_and_functions_to_extend_exist():

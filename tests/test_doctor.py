@@ -157,7 +157,7 @@ def test_the_installer_and_the_doctor_choose_one_build_of_torch(tmp_path, monkey
 
     *first, last = subprocess.check_output([tmp_path / "scripts" / "install"], text=True).splitlines()
     assert last.endswith("--editable .")
-    pinned = (root / "constraints.txt").read_text().split()[-1]
+    pinned = next(line for line in (root / "constraints.txt").read_text().splitlines() if line.startswith("torch=="))
     special = f"install --quiet {pinned}+cu126 --index-url https://download.pytorch.org/whl/cu126"
     assert first == ([special] if build == "cu126" else [])
     assert subprocess.check_output([tmp_path / "scripts" / "install"]) == b""

@@ -61,7 +61,8 @@ BENCHMARKS = {
     "decoding": "Multi30k and fp32 and batched",
     "update": "(transformers and Multi30k) or noise",
     "linear": "(4096 and float32) or ten_times or cross_entropy",
-    "mining": "not 400000 and not earlier",
+    "mining": "not 400000",
+    "calls": "8-1000",
 }
 TINY = ["--tiny", "--rounds", "1"]
 NO_COMPILING = {"TORCHDYNAMO_DISABLE": "1"}  # compiling the peer would take most of the time

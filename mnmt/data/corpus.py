@@ -85,21 +85,32 @@ Column = Annotated[str | StrictInt, AfterValidator(_check_column)]
 
 
 class Corpus(Settings):
-    """Some language pairs, and where their sentences are. docs/corpora.md explains each key."""
+    """Some language pairs, and where their sentences are."""
 
     pairs: list[Pair] = []
-    languages: list[Language] = []  # stands for every pair of them
-    # `files` and `columns` are a pattern for both languages, a list in the pair's order, or a table by language.
+    """Such as `["en-de", "en-pt_BR"]`. A language is letters, digits and underscores"""
+    languages: list[Language] = []
+    """In place of `pairs`: every pair of these"""
     files: str | list[str] | dict[str, str] | None = None
+    """A file for each language: a pattern with `{lang}`, a list in the pair's order, or a table by language"""
     file: str | None = None
+    """Or one file with both languages, in the format that its suffix names. Several pairs may share it"""
     tsv: str | None = None
+    """Or one tab-separated file for each pair, whatever its suffix"""
     columns: str | list[Column] | dict[str, Column] | None = None
+    """Where the two sentences are in a file: names, or numbers from 1. It takes the forms that `files` takes"""
     quoting: Quoting = "detect"
+    """Whether a table's quotation marks are a spreadsheet's, or text"""
     delimiter: str | None = Field(default=None, pattern='^[^"\r\n ]$')
-    part: Annotated[str, AfterValidator(_check_part)] = "1/1"  # "2/3" is the second of every three pairs
+    """Of a table's columns. By default its suffix or its header tells"""
+    part: Annotated[str, AfterValidator(_check_part)] = "1/1"
+    """`"2/3"` reads only the second of every three pairs of each file"""
     both_ways: bool = True
-    name: Name | None = None  # a stage chooses corpora by it, and test sets of different names are scored apart
+    """With `false`, only the direction that is written is used"""
+    name: Name | None = None
+    """A stage chooses its corpora by name, and test sets of different names are scored apart"""
     weight: PositiveFloat = 1.0
+    """Multiplies how often the corpus is drawn in training"""
 
     @model_validator(mode="after")
     def _check(self) -> "Corpus":
@@ -189,11 +200,17 @@ class Monolingual(Settings):
     """Some languages, and a pattern for the names of their files."""
 
     languages: list[Language] = Field(min_length=1)
+    """Each has its own text"""
     files: str
-    join: PositiveInt | None = None  # the most lines in one example to denoise. None: as many as fit
+    """A pattern with `{lang}`"""
+    join: PositiveInt | None = None
+    """The most consecutive lines in one example to denoise. By default as many as fit; 1 if the lines have no order"""
     column: Column | None = None
+    """Of a table: a name, or a number from 1"""
     name: Name | None = None
+    """As for a corpus"""
     weight: PositiveFloat = 1.0
+    """As for a corpus"""
 
     @model_validator(mode="after")
     def _check(self) -> "Monolingual":
@@ -211,36 +228,56 @@ class CleanSettings(Settings):
     """Which training pairs, and monolingual sentences, to leave out."""
 
     duplicates: bool = False
-    copies: bool = False  # pairs whose two sides are the same
-    overlap: bool = True  # with a validation or test set
+    """Leave out each repeat after the first, among the corpora that have the same languages and `name`"""
+    copies: bool = False
+    """Leave out pairs whose two sides are the same"""
+    overlap: bool = True
+    """Leave out whatever shares a sentence with a validation or test set"""
     wrong_language: bool = False
-    max_ratio: float | None = Field(default=None, ge=1)  # of the longer side's pieces to the shorter side's
+    """Leave out whatever py3langid finds far more likely to be in another language"""
+    max_ratio: float | None = Field(default=None, ge=1)
+    """Leave out pairs whose longer side has more than this many times the pieces of the shorter"""
 
 
 class NewLanguage(Settings):
     """A language that the initial model is to gain."""
 
-    like: Language | None = None  # whose tag its own starts as. None: the mean of all tags
-    pieces: int = Field(default=2000, ge=0, le=1 << 20)  # the most to add for characters that the vocabulary lacks
+    like: Language | None = None
+    """The language whose tag its own starts as. By default it is the mean of all tags"""
+    pieces: int = Field(default=2000, ge=0, le=1 << 20)
+    """The most pieces to add for characters that the vocabulary lacks"""
 
 
 class DataSettings(Settings):
     """A recipe's `[data]` table: the text, and how to learn a vocabulary from it and sample it."""
 
     folder: Path = Path()
+    """Where the files are. A relative path starts at the current directory"""
     train: list[Corpus] = []
+    """The [corpora](corpora.md) to train on"""
     monolingual: list[Monolingual] = []
+    """Texts to denoise and to mine"""
     valid: list[Corpus] = []
+    """The corpora that choose the best model. They have the keys of `train`"""
     test: list[Corpus] = []
+    """Those that `mnmt evaluate` scores, likewise"""
     new_languages: dict[Language, NewLanguage] = {}
+    """A table for each language to add to the `initial_model`"""
     vocab_size: int = Field(32_000, ge=300, le=1 << 24)
+    """The most pieces in the shared vocabulary, with its 256 bytes and its tags"""
     vocab_type: Literal["bpe", "unigram"] = "bpe"
+    """sentencepiece's algorithm"""
     vocab_sentences: PositiveInt = 2_000_000
-    vocab_memory: float | None = Field(default=3.0, ge=0.1)  # in GB
+    """About the most sentences to learn the vocabulary from"""
+    vocab_memory: float | None = Field(default=3.0, ge=0.1)
+    """The most memory to learn it in, in GB. Fewer sentences are taken if need be"""
     normalization: Annotated[Literal["lossless", "nmt_nfkc"], BeforeValidator(_identity_is_lossless)] = "lossless"
+    """Whether text stays as it is written, or gets sentencepiece's form of NFKC"""
     clean: CleanSettings = CleanSettings()
-    max_length: int = Field(256, ge=4, le=LONGEST)  # in pieces, without the tag and </s>
+    max_length: int = Field(256, ge=4, le=LONGEST)
+    """The most pieces in a sentence, up to 8192. With an `initial_model`, the default is that model's"""
     temperature: float = Field(1.0, ge=0.1)
+    """A direction with n pairs is drawn in proportion to n^(1/T), and so is the vocabulary's sample"""
 
     @model_validator(mode="after")
     def _check(self) -> "DataSettings":

@@ -19,9 +19,12 @@ from mnmt.settings import Settings
 class NoiseSettings(Settings):
     """How much of an example is masked, and whether its sentences are shuffled."""
 
-    mask: float = Field(default=0.35, ge=0, le=1)  # the share of words
-    span: float = Field(default=3.5, gt=0, le=1000)  # the mean of the spans' Poisson distribution, in words
+    mask: float = Field(default=0.35, ge=0, le=1)
+    """The share of words that denoising masks"""
+    span: float = Field(default=3.5, gt=0, le=1000)
+    """The mean length of a masked span, in words. It has a Poisson distribution"""
     permute: bool = True
+    """Shuffle an example's sentences"""
 
 
 class _Spans(NamedTuple):

@@ -10,7 +10,9 @@ import contextlib
 import functools
 import gzip
 import hashlib
+import io
 import lzma
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,30 +21,66 @@ from typing import Any
 from mnmt import storage
 from mnmt.errors import MnmtError
 
+LONGEST_LINE = 1 << 24  # characters
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _CHUNK = 1 << 18  # bytes
-_LONGEST_WITHOUT_LF = 1 << 24  # bytes, after which a text with CR is taken to have no LF
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # NUL is valid, but no sentence has one, and UTF-16 is full of them
+_STRAY_RETURNS = 1000  # that a text may have early on, beyond one for each line
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, which may be compressed, without their line endings."""
-    for block in read_file_blocks(path):
-        yield from block
+def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """The lines of a file, which may be compressed, without their line endings."""
+    with open_bytes(path) as stream:
+        yield from lines_of(stream, path, encoding)
 
 
-def read_encoded_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Like `read_lines`, for a file in any encoding."""
+def lines_of(stream: Any, name: object, encoding: str = "utf-8", first: int = 1) -> Iterator[str]:
+    """The lines of a binary stream, which it closes. An error counts them from `first`."""
+    stream = io.BufferedReader(stream, _CHUNK)
+    head = stream.peek(_CHUNK)
+    end = "\r" if first == 1 and b"\n" not in head and b"\r" in head[:-1] else "\n"
+    number = returns = 0
     try:
-        if codecs.lookup(encoding).name == "utf-8":
-            yield from read_lines(path)
-            return
-        "\n".encode(encoding)  # refuses a codec that is not for text, such as base64
-        with open_bytes(path) as stream:
-            chunks = (text.encode() for text in codecs.iterdecode(_chunks(stream), encoding))
-            for block in _split(chunks, path):
-                yield from (raw.decode().rstrip("\r") for raw in block)
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        with io.TextIOWrapper(stream, encoding, "surrogateescape" if is_utf8 else "strict", newline=end) as text:
+            for number, raw in enumerate(iter(functools.partial(text.readline, LONGEST_LINE + 2), ""), first):
+                line = raw.removeprefix("\ufeff").rstrip("\r\n")
+                if len(line) > LONGEST_LINE:
+                    raise _too_long(name, number)
+                if is_utf8 and ("\0" in line or not line.isascii()) and (bad := _NOT_UTF8.search(line)):
+                    raise MnmtError(
+                        f"{name}, line {number}, is not UTF-8 text (it has the byte 0x{ord(bad[0]) & 255:02x}). "
+                        f"Save it as UTF-8. Compressed text must be a file, whose name ends in {', '.join(_OPENERS)}."
+                    )
+                if "\r" in line:
+                    returns += line.lstrip("\r").count("\r")
+                if returns > number + _STRAY_RETURNS or (end == "\r" and "\n" in raw):
+                    raise _mixed_line_ends(name)
+                yield line
     except (LookupError, UnicodeError) as error:
-        raise MnmtError(f"could not read {path} as {encoding}: {error}") from None
+        raise MnmtError(f"could not read {name} as {encoding}: {error}") from None
+    if returns > number:
+        raise _mixed_line_ends(name)
+
+
+def read_blocks(stream: Any, name: object) -> Iterator[list[str]]:
+    """The lines of a binary stream, as many at a time as have arrived. Lines before a bad one are still given."""
+    most = 4 * LONGEST_LINE + 8  # bytes
+    number = 1
+    while arrived := stream.read1(_CHUNK):
+        if not arrived.endswith(b"\n"):
+            arrived += stream.readline(most)
+            if len(arrived) > most and not arrived.endswith(b"\n"):
+                raise _too_long(name, number + arrived.count(b"\n"))
+        lines: list[str] = []
+        try:
+            for line in lines_of(io.BytesIO(arrived), name, first=number):
+                lines.append(line)
+        except MnmtError:
+            yield lines
+            raise
+        yield lines
+        number += len(lines)
 
 
 def read_file_blocks(path: Path) -> Iterator[list[str]]:
@@ -98,61 +136,10 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise MnmtError(f"could not read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def read_blocks(stream: Any, name: object) -> Iterator[list[str]]:
-    """The lines of a binary stream, as many at a time as have arrived. Lines before a bad one are still given."""
-    number = 0
-    for raw_lines in _split(_chunks(stream), name):
-        lines: list[str] = []
-        for raw in raw_lines:
-            number += 1
-            try:
-                if b"\0" in raw:  # valid UTF-8, but no sentence has one, and UTF-16 is full of them
-                    raise UnicodeError("it holds a NUL byte")
-                lines.append(raw.decode().removeprefix("\ufeff").rstrip("\r"))
-            except UnicodeError as error:
-                yield lines
-                raise MnmtError(
-                    f"{name}, line {number}, is not UTF-8 text ({error}). Save it as UTF-8. "
-                    f"Compressed text must be a file, whose name ends in {', '.join(_OPENERS)}."
-                ) from None
-        yield lines
-
-
-def _chunks(stream: Any) -> Iterator[bytes]:
-    return iter(functools.partial(stream.read1, _CHUNK), b"")
-
-
-def _split(chunks: Iterable[bytes], name: object) -> Iterator[list[bytes]]:
-    """Blocks of whole lines, without their line ends. The last line need not have one."""
-    line_end = b""  # until it is known
-    pending = bytearray()
-    count = 0
-    lone_returns = 0
-    for chunk in chunks:
-        pending += chunk
-        if b"\n" in chunk:
-            if line_end == b"\r":
-                raise _mixed_line_ends(name)
-            line_end = b"\n"
-        elif not line_end and len(pending) > _LONGEST_WITHOUT_LF and b"\r" in chunk[:-1]:
-            line_end = b"\r"
-        if line_end and line_end in chunk:
-            *lines, rest = bytes(pending).split(line_end)
-            count += len(lines)
-            if b"\r" in pending:
-                lone_returns += sum(map(_lone_returns, lines))
-            if lone_returns > count:
-                raise _mixed_line_ends(name)
-            pending = bytearray(rest)
-            yield lines
-    if line_end and lone_returns + _lone_returns(bytes(pending)) > count:
-        raise _mixed_line_ends(name)
-    if pending:
-        yield [bytes(pending)] if line_end else bytes(pending).splitlines()
-
-
-def _lone_returns(line: bytes) -> int:
-    return line.strip(b"\r").count(b"\r")
+def _too_long(name: object, number: int) -> MnmtError:
+    return MnmtError(
+        f"{name}, line {number}, has over {LONGEST_LINE:,} characters. Put each sentence on a line of its own."
+    )
 
 
 def _mixed_line_ends(name: object) -> MnmtError:

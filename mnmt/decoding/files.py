@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mnmt.data.formats.aligned import pair_up
 from mnmt.data.text import read_blocks, read_file_blocks, read_lines, write_lines
 from mnmt.decoding.job import Job
 from mnmt.decoding.results import PairScore
-from mnmt.errors import MnmtError
 from mnmt.terminal import progress_bar
 
 _PAIRS_IN_A_BLOCK = 4096
@@ -62,14 +62,8 @@ def score(
         _write(results(watched), output)
 
 
-def _pairs(sources: Path, targets: Path) -> Iterator[tuple[str, str]]:
-    both = itertools.zip_longest(read_lines(sources), read_lines(targets))
-    for before, (source, target) in enumerate(both):
-        if source is None or target is None:
-            shorter, longer = (sources, targets) if source is None else (targets, sources)
-            count = before + 1 + sum(1 for _ in both)
-            raise MnmtError(f"{shorter} has {before} lines, and {longer} has {count}; they must match line for line")
-        yield source, target
+def _pairs(sources: Path, targets: Path) -> Iterator[tuple[str, ...]]:
+    return pair_up(read_lines(sources), read_lines(targets), (sources, targets))
 
 
 def _fields(result: PairScore, with_tokens: bool) -> dict[str, Any]:

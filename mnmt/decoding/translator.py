@@ -1,6 +1,7 @@
 """Text in, text out."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -20,6 +21,7 @@ from mnmt.model.folder import MAX_BEAM, DecodingSettings, Model
 from mnmt.settings import validate
 
 MAX_SAMPLES = 1024  # of one line
+_first_process = functools.cache(os.getpid)  # a forked child inherits the answer
 
 
 class Translator:
@@ -42,6 +44,7 @@ class Translator:
             precision: "fp32", "bf16", "fp16", "int8" (only on a CPU), or "auto", which is half precision on a GPU
                 and "fp32" on a CPU.
         """
+        _mind_a_fork()
         chosen = choose_device("cpu" if precision == "int8" and device == "auto" else device)
         dtype = _choose_dtype(precision, chosen)
         model = Model.load(Path(path).expanduser())
@@ -190,6 +193,7 @@ def decoding_settings(
 
 def start_job(translator: Translator, settings: DecodingSettings, **fields: Any) -> Job:
     """For callers that report progress, or work through a file in parts. `fields` are the other fields of `Job`."""
+    _mind_a_fork()
     if translator._engine is None:
         translator._engine = _make_engine(translator._model, translator._dtype)
     return Job(
@@ -224,6 +228,12 @@ def knows_source(translator: Translator, language: str) -> bool:
 def device_of(translator: Translator) -> torch.device:
     """Where it computes."""
     return translator._model.network.device
+
+
+def _mind_a_fork() -> None:
+    """OpenMP's threads do not survive a fork, and the child would wait for them for ever. One thread needs none."""
+    if os.getpid() != _first_process():
+        torch.set_num_threads(1)
 
 
 def _choose_dtype(precision: str, device: torch.device) -> torch.dtype:

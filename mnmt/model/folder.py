@@ -24,13 +24,18 @@ MAX_BEAM = 64
 
 
 class DecodingSettings(Settings):
-    """How a model is decoded. Its card has its own, which a call may override. `Translator.translate` explains them."""
+    """How a model is decoded. Its card has its own, which a call may override."""
 
     beam: int = Field(default=5, ge=1, le=MAX_BEAM)
+    """The hypotheses that a search keeps, up to 64. With an `initial_model`, this table's defaults are that model's"""
     length_penalty: float = Field(default=1.0, ge=0, le=10)
+    """A hypothesis is ranked by Σ log p / length^penalty"""
     max_output: PositiveInt | None = None
+    """The most pieces in a sentence's translation. By default it is 3 × its source's + 10"""
     no_repeat_ngram: int = Field(default=0, ge=0, lt=2**31)
+    """No run of this many pieces comes twice in a sentence's translation. With 0, any may"""
     split_sentences: bool = True
+    """Translate each sentence of a line by itself"""
 
     def in_use(self) -> dict[str, Any]:
         """For a record of how text was decoded. It leaves out what is off, so a new setting changes no old record."""

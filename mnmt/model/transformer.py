@@ -24,20 +24,35 @@ class ModelSettings(Settings):
     """The network's architecture. The defaults are the sizes of Transformer-base."""
 
     width: PositiveInt = 512
+    """Of the states"""
     heads: PositiveInt = 8
+    """Of each attention"""
     ffn: PositiveInt = 2048
+    """The width of the feed-forward blocks"""
     encoder_layers: PositiveInt = 6
+    """The encoder's depth"""
     decoder_layers: PositiveInt = 6
+    """The decoder's depth"""
     norm: Literal["pre", "post"] = "pre"
+    """Layer norm before each branch, or after each residual sum"""
     dropout: float = Field(default=0.1, ge=0, lt=1)
+    """On the embeddings and on each residual branch. It alone may differ from an `initial_model`'s"""
     activation: Literal["relu", "gelu", "swish"] = "relu"
-    learned_positions: NonNegativeInt = 0  # the rows of each stack's table. 0: sinusoids
+    """Of the feed-forward blocks"""
+    learned_positions: NonNegativeInt = 0
+    """The rows of each stack's table, at least `max_length` + 2. With 0, positions are sinusoids"""
     sinusoids: Sinusoids = "marian"
+    """NLLB and M2M100 have fairseq's: other wavelengths, and positions from 2"""
     scale_embedding: bool = True
+    """Multiply the embedding by √width"""
     embedding_norm: bool = False
+    """Normalise the embedding with its position"""
     output_bias: bool = False
+    """Give the logits a bias. One embedding serves source, target and output"""
     tags: Scheme = "target"
-    dispos: NonNegativeInt = 0  # the encoder layer, from 1, with no residual around its self-attention. 0: none
+    """Where a language's tag stands. The other values are those of imported models"""
+    dispos: NonNegativeInt = 0
+    """The encoder layer, from 1, that has no residual around its self-attention. 0 is none"""
 
     @model_validator(mode="after")
     def _check(self) -> "ModelSettings":

@@ -1,6 +1,7 @@
 """Reads a recipe's TOML file, with its overrides, and gives each stage the keys of [training]."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_DEEPEST = 16  # arrays and inline tables within each other
+_BRACKETS = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*|([\[{])|([\]}])""")  # outside strings and comments
 #: The two ways to give a stage's length. Whichever is set nearer to the stage replaces the other.
 _RIVALS = {"updates": "epochs", "epochs": "updates"}
 
@@ -56,6 +59,7 @@ def _stored_recipe(file: Path, overrides: Sequence[str]) -> Recipe:
 
 def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
     """The recipe in this TOML text, after the overrides. Errors name `origin` as its source."""
+    _refuse_nesting(text, origin)
     try:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -83,6 +87,16 @@ def parse_recipe(text: str, overrides: Sequence[str], origin: object) -> Recipe:
         _refuse_unused(own_keys[name], [objective], f"{origin}: {name}")
     _refuse_unused(_keys_set(shared), list(objectives.values()), f"{origin}: training")
     return recipe
+
+
+def _refuse_nesting(text: str, origin: object) -> None:
+    """The parser would recurse until Python stops it."""
+    depth = 0
+    for number, line in enumerate(text.split("\n"), 1):
+        for opening, closing in _BRACKETS.findall(line):
+            depth = max(0, depth + bool(opening) - bool(closing))
+            if depth > _DEEPEST:
+                raise MnmtError(f"{origin}, line {number}, nests more than {_DEEPEST} arrays or tables")
 
 
 def _keys_set(table: dict[str, Any]) -> list[str]:
@@ -146,9 +160,10 @@ def _apply(values: dict[str, Any], override: str) -> None:
 
 
 def _parse_value(text: str) -> Any:
+    _refuse_nesting(text, "an override")
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except tomllib.TOMLDecodeError:
         return text  # a bare word is a string
 
 

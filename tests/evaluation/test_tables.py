@@ -15,10 +15,10 @@ def test_text_lines_up_the_digits():
     assert TABLE.text().splitlines() == [
         "BLEU",
         "",
-        "Model       de→fr",
-        "------------------",
-        "模型         18.4†",
-        "pt_BR   2.0 ± 0.1",
+        "Model        de→fr",
+        "-------  ----------",
+        "模型          18.4†",
+        "pt_BR    2.0 ± 0.1",
     ]
 
 
@@ -26,10 +26,10 @@ def test_markdown():
     assert TABLE.markdown().splitlines() == [
         "BLEU:",
         "",
-        "| Model |     de→fr |",
-        "| ----- | --------: |",
-        "| 模型  | **18.4**† |",
-        "| pt_BR | 2.0 ± 0.1 |",
+        "| Model   |     de→fr |",
+        "|:--------|----------:|",
+        "| 模型    | **18.4**† |",
+        "| pt_BR   | 2.0 ± 0.1 |",
     ]
 
 

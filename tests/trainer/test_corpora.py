@@ -21,7 +21,7 @@ from mnmt.cli.main import app
 from mnmt.data import text
 from mnmt.data.corpus import find_bitexts, find_texts, require_files
 from mnmt.data.prepared import PreparedData
-from mnmt.data.text import read_encoded_lines, read_lines
+from mnmt.data.text import read_lines
 from tiny import make_recipe
 
 PAIRS = [
@@ -380,17 +380,6 @@ def test_other_markup_is_not_taken_for_sentences(save, read):
         read('files = "x.{lang}.xml"')
 
 
-@pytest.mark.parametrize(
-    ("suffix", "content", "columns"), [("csv", '"Yes, sir."\n', "[1, 1]"), ("json", '{"a": "Yes, sir."}', '"a"')]
-)
-def test_one_column_that_is_read_as_plain_text_warns(save, read, suffix, content, columns):
-    save(f"en.{suffix}", content)
-    save(f"de.{suffix}", content)
-    with pytest.warns(UserWarning, match="is read as plain text.*`columns`"):
-        read(f'files = "{{lang}}.{suffix}"')
-    assert read(f'files = "{{lang}}.{suffix}", columns = {columns}') == [("Yes, sir.", "Yes, sir.")]
-
-
 def test_the_manuals_recipe(tmp_path, save, monkeypatch):
     save("opus/de-en.txt.zip", zipped(OPUS))
     save("hub/train-00000.parquet", as_parquet([*NESTED, {"translation": {"de": "Zwei", "en": "Two"}}]))
@@ -455,11 +444,10 @@ def test_mistakes_in_a_corpus(read, keys, message):
 @pytest.mark.parametrize("is_long", [False, True])
 def test_only_cr_line_ends_are_read(tmp_path, save, monkeypatch, content, is_long):
     if is_long:
-        monkeypatch.setattr(text, "_CHUNK", 3)
-        monkeypatch.setattr(text, "_LONGEST_WITHOUT_LF", 2)
+        monkeypatch.setattr(text, "_CHUNK", 8)
     save("x", content)
     save("wide", content.encode("utf-16"))
-    assert list(read_lines(tmp_path / "x")) == list(read_encoded_lines(tmp_path / "wide", "utf-16")) == ["a", "b", "c"]
+    assert list(read_lines(tmp_path / "x")) == list(read_lines(tmp_path / "wide", "utf-16")) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("content", ["a\rb\rc\r\n", "a\rb\rc\rd\n\n", "a\rb\nc\rd\re\r"])

@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -16,14 +17,9 @@ import mnmt
 from manual import ROOT, read
 from mnmt import MnmtError
 from mnmt.cli.main import app
-from mnmt.data.corpus import CleanSettings, Corpus, DataSettings, Monolingual, find_bitexts
-from mnmt.data.noise import NoiseSettings
-from mnmt.model.folder import DecodingSettings
-from mnmt.model.transformer import ModelSettings
+from mnmt.data.corpus import find_bitexts
 from mnmt.recipes import built_in_recipes
 from mnmt.training.optimizer import learning_rate
-from mnmt.training.recipe import Recipe
-from mnmt.training.rounds import Criss
 from mnmt.training.stage import Stage
 from tiny import RECIPE, log, make_recipe
 
@@ -194,8 +190,10 @@ def test_iwslt17_reads_the_download_as_its_notes_unpack_it(tmp_path, capsys):
         assert list(bitext) == [(f"{bitext.first} into {bitext.second}", f"{bitext.second} into {bitext.first}")]
 
 
-def test_the_manual_lists_every_key():
-    documented = set(re.findall(r"`(\w+)(?: = [^`]+)?`", read("docs/recipes.md") + read("docs/corpora.md")))
-    kinds = (Recipe, Criss, NoiseSettings, Monolingual, Corpus, DataSettings, ModelSettings, Stage, DecodingSettings)
-    assert {key for kind in kinds for key in kind.model_fields} <= documented
-    assert set(CleanSettings.model_fields) <= documented
+def test_the_manuals_table_of_keys_is_up_to_date():
+    subprocess.run([sys.executable, ROOT / "scripts" / "recipe_keys.py", "--check"], check=True)
+
+
+def test_printing_a_recipe_does_not_load_torch():
+    program = "import sys; sys.modules['torch'] = None; from mnmt.cli.main import main; main()"
+    assert b"[stages.final]" in subprocess.check_output([sys.executable, "-c", program, "recipe", "multi30k"])

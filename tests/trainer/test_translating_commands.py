@@ -99,7 +99,7 @@ def test_files_of_unequal_length_are_refused_before_any_score(monkeypatch):
     Path("short.de").write_text("Der Hund.\nDer Wolf.\n")
     for names in (["input.txt", "short.de"], ["short.de", "input.txt"]):
         result = CliRunner().invoke(app, ["score", "model", *names, "--to", "de"])
-        assert str(result.exception).startswith("short.de has 2 lines, and input.txt has 12")
+        assert all(count in str(result.exception) for count in ("input.txt has 12", "short.de has 2"))
         assert result.stdout == ""
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mnmt.data.formats import header, quoting
 from mnmt.data.formats.header import Cells, Columns
 from mnmt.data.formats.layout import Layout, Row
-from mnmt.data.text import read_lines
+from mnmt.data.text import LONGEST_LINE, read_lines
 from mnmt.errors import MnmtError
 
 _CSV_DELIMITERS = ",;\t|"  # where decimals have a comma, spreadsheets write the second
@@ -51,6 +51,9 @@ def _read(path: Path, languages: Sequence[str], layout: Layout, *, delimiter: st
             warnings.warn(f"{path} has its header on line {number}, and what stands above is left out", stacklevel=1)
         del first_rows[: columns.header + 1]
 
+    if layout.columns is None:
+        header.refuse_numbers([cells for _, cells in first_rows], columns, path)
+
     needed = max(columns.places) + 1
     for number, cells in itertools.chain(first_rows, rows):
         if cells == titles:  # files that were joined repeat it
@@ -76,6 +79,7 @@ def _literal_rows(path: Path, delimiter: str) -> Iterator[tuple[int, Cells]]:
 def _quoted_rows(path: Path, delimiter: str) -> Iterator[tuple[int, Cells]]:
     """Each row with the line that it starts on. A line break in a cell becomes a space."""
     lines = (line.replace("\r", " ") + "\n" for line in read_lines(path))
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # it is the whole process's, so it is only raised
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
     try:

@@ -57,7 +57,7 @@ def find_header(top: Sequence[Cells], path: Path, languages: Sequence[str], layo
         if places == [None, None] and layout.columns is None and not layout.shared:
             places = [_find_role(cells, role) for role in _ROLES]
         found = [place for place in places if place is not None]
-        if len(found) == len(languages):
+        if len(found) == len(languages) and not _is_labelled_in_every_row(top, found):
             return Columns(places=found, width=len(cells), header=row)
     return None
 
@@ -67,6 +67,26 @@ def is_scored(cells: Cells) -> bool:
     if len(cells) < 3 or not NUMBER.fullmatch(cells[0].strip()):
         return False
     return bool(cells[2].strip()) or cells[0] == "nan"
+
+
+def _is_labelled_in_every_row(rows: Sequence[Cells], places: Sequence[int]) -> bool:
+    """As in `eng deu source target`, whose first row is then no header."""
+    filled = [cells for cells in rows if any(map(str.strip, cells))]
+    has_more = sum(1 for cell in filled[0] if cell.strip()) > len(places)
+    has_other_rows = any(cells != filled[0] for cells in filled)
+    is_coded = all(place < len(cells) and is_code(cells[place]) for cells in filled for place in places)
+    return has_more and has_other_rows and is_coded
+
+
+def refuse_numbers(rows: Sequence[Cells], columns: Columns, path: Path) -> None:
+    """Of columns that were not asked for by name or place. A column headed `id` or `no` may only count the rows."""
+    whole = [cells for cells in rows if len(cells) > max(columns.places) and any(map(str.strip, cells))]
+    numbered = [place for place in columns.places if all(NUMBER.fullmatch(cells[place].strip()) for cells in whole)]
+    if len(whole) > 2 and len(numbered) == 1:
+        raise MnmtError(
+            f"column {numbered[0] + 1} of {path} begins with numbers, not sentences. "
+            "Say which to read with the corpus's `columns`."
+        )
 
 
 def _find_role(cells: Cells, role: set[str]) -> int | None:

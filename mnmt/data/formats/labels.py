@@ -25,8 +25,7 @@ def find_labels(
     for language in languages:
         found = _find_language(labels, language)
         if len(found) > 1:
-            names = " and ".join(repr(labels[place]) for place in found)
-            raise MnmtError(f"{path}: {names} could each be {language}. Choose with the corpus's `columns`.")
+            raise ambiguous(path, [labels[place] for place in found], language)
         places.append(found[0] if found else None)
     if len(places) == 2 and places[0] == places[1]:  # one pt for both pt_BR and pt_PT
         places[1] = None
@@ -44,6 +43,12 @@ def words_of(label: str) -> list[str]:
     return re.findall(r"[^\W_]+", label.casefold())
 
 
+def ambiguous(path: Path, labels: Sequence[str], language: str) -> MnmtError:
+    """The error for a file in which several labels fit one language."""
+    names = " and ".join(map(repr, labels))
+    return MnmtError(f"{path}: {names} could each be {language}. Choose with the corpus's `columns`.")
+
+
 def not_found(path: Path, labels: Sequence[str], wanted: Sequence[Column]) -> MnmtError:
     """The error for a file that lacks these languages, or these columns."""
     present = ", ".join(repr(label[:_LONGEST]) for label in labels[:30]) or "nothing"
@@ -59,7 +64,7 @@ def _find_column(labels: Sequence[str], column: Column) -> int | None:
 
 
 def _find_language(labels: Sequence[str], language: str) -> list[int]:
-    """The labels that spell the language as the recipe does; failing that, those that mean the same."""
+    """The labels that mean the language. One that spells it as the recipe does beats others' scripts and regions."""
     own = words_of(language)
     candidates = {}
     for place, label in enumerate(labels):
@@ -68,7 +73,12 @@ def _find_language(labels: Sequence[str], language: str) -> list[int]:
         if words and not is_sentence:
             candidates[place] = words
     exact = [place for place, words in candidates.items() if words == own]
-    return exact or [place for place, words in candidates.items() if own and _means_the_same(words, own)]
+    same = [place for place, words in candidates.items() if own and words != own and _means_the_same(words, own)]
+    if exact and len(own) > 1:
+        return exact
+    if exact:  # `id` beside `Indonesian` may be either
+        same = [place for place in same if len(candidates[place]) == 1 or not is_code(" ".join(candidates[place]))]
+    return sorted(exact + same)
 
 
 def _means_the_same(label: list[str], language: list[str]) -> bool:

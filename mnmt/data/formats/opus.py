@@ -1,4 +1,4 @@
-"""A zip in OPUS's Moses format, with members such as `Europarl.de-en.de`. It is read in place."""
+"""A zip in OPUS's Moses format, with members such as `Europarl.de-en.de`, or with TMX files. It is read in place."""
 
 import lzma
 import zipfile
@@ -6,10 +6,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from mnmt.data.formats import tmx
 from mnmt.data.formats.aligned import pair_up
 from mnmt.data.formats.labels import find_labels, not_found
 from mnmt.data.formats.layout import Layout, Row
-from mnmt.data.text import read_blocks
+from mnmt.data.text import lines_of
 from mnmt.errors import MnmtError
 
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.
@@ -17,10 +18,16 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, 
 
 
 def read(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:
-    """A row for each line of the languages' members. A column is a member's name."""
+    """A row for each line of the languages' members. A column is a member's name, but in TMX a language's label."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = _members(archive, path, languages, layout)
+            names = [name for name in archive.namelist() if not name.startswith("__MACOSX/") and not name.endswith("/")]
+            if memories := [name for name in names if name.lower().endswith(".tmx")]:
+                for name in memories:
+                    with archive.open(name) as stream:
+                        yield from tmx.read_stream(stream, path / name.lstrip("/"), languages, layout)
+                return
+            members = _members(names, path, languages, layout)
             texts = [_lines(archive, member, path) for member in members]
             if len(texts) == 1:
                 yield from zip(texts[0])
@@ -30,8 +37,7 @@ def read(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:
         raise MnmtError(f"could not read {path} as a zip: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _members(archive: zipfile.ZipFile, path: Path, languages: Sequence[str], layout: Layout) -> list[str]:
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX/") and not name.endswith("/")]
+def _members(names: list[str], path: Path, languages: Sequence[str], layout: Layout) -> list[str]:
     labels = names
     if layout.columns is None:
         labels = [PurePosixPath(name).suffix for name in names]
@@ -44,5 +50,4 @@ def _members(archive: zipfile.ZipFile, path: Path, languages: Sequence[str], lay
 
 def _lines(archive: zipfile.ZipFile, member: str, path: Path) -> Iterator[str]:
     with archive.open(member) as stream:
-        for block in read_blocks(stream, f"{member} in {path}"):
-            yield from block
+        yield from lines_of(stream, f"{member} in {path}")

@@ -4,10 +4,19 @@ from pathlib import Path
 
 from mnmt.data.formats.header import is_scored
 from mnmt.data.formats.layout import Quoting
-from mnmt.data.text import read_lines
+from mnmt.data.text import LONGEST_LINE, open_bytes, read_lines
 from mnmt.errors import MnmtError
 
 ADVICE = 'If a spreadsheet saved it, give the corpus quoting = "spreadsheet".'
+
+
+def scored_row(score: str, source: str, target: str) -> str:
+    """A line of mined pairs, which quotes nothing. It reads back as it is.
+
+    Where a sentence looks as if a spreadsheet had quoted it, a space follows the score. No spreadsheet writes that.
+    """
+    looks_quoted = any(_is_wrapped(cell) and '"' in cell[1:-1] for cell in (source, target))
+    return f"{score}{' ' if looks_quoted else ''}\t{source}\t{target}"
 
 
 def is_quoted(path: Path, delimiter: str, quoting: Quoting) -> bool:
@@ -26,23 +35,33 @@ def is_quoted(path: Path, delimiter: str, quoting: Quoting) -> bool:
         if has_bare and '"' not in line:
             continue
         cells = line.split(delimiter)
-        scored = scored or is_scored(cells)
+        if is_scored(cells):
+            scored = True
+            if cells[0].endswith(" "):
+                return False
         for cell in filter(str.strip, cells):
             if '"' not in cell:
                 has_bare = True
                 continue
-            inside = cell[1:-1]
-            if len(cell) < 2 or cell[0] + cell[-1] != '""' or '"' in inside.replace('""', ""):
+            if not _is_wrapped(cell):
                 return False
             first_wrapped = first_wrapped or number
-            has_doubled = has_doubled or '"' in inside
-    if not first_wrapped:
+            has_doubled = has_doubled or '"' in cell[1:-1]
+    if not first_wrapped or (scored and not has_doubled):
         return False
-    if has_doubled or not has_bare:
+    if not has_bare or (has_doubled and (not scored or _has_crlf(path))):
         return True
-    if scored:  # `mnmt mine` quotes nothing
-        return False
     raise MnmtError(
         f"{path}, line {first_wrapped}, has a whole cell in quotation marks, which may or may not belong to the "
         f'sentence. {ADVICE} If they are text, give it quoting = "none".'
     )
+
+
+def _is_wrapped(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] + cell[-1] == '""' and '"' not in cell[1:-1].replace('""', "")
+
+
+def _has_crlf(path: Path) -> bool:
+    """mnmt writes none."""
+    with open_bytes(path) as stream:
+        return stream.readline(LONGEST_LINE).endswith(b"\r\n")

@@ -1,14 +1,14 @@
 """Chooses a file's reader: by its suffix, or for a file of one language by how it begins."""
 
+import collections
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mnmt.data.formats import delimited, json_lines, opus, parquet, sgml, talks, tmx, wmt
 from mnmt.data.formats.layout import Column, Layout, Row
-from mnmt.data.text import read_lines, suffix_of
+from mnmt.data.text import open_bytes, read_lines, suffix_of
 from mnmt.errors import MnmtError
 
 Reader = Callable[[Path, Sequence[str], Layout], Iterator[Row]]
@@ -26,6 +26,7 @@ READERS: dict[str, Reader] = {
 }
 _NEVER_PLAIN = (".jsonl", ".ndjson", ".parquet", ".tmx", ".zip")  # plain text does go by the other suffixes
 _ALWAYS_MARKUP = (".sgm", ".sgml", ".xlf", ".xliff", ".xml")  # if the file begins with some
+_DECLARATION = re.compile(rb"""<\?xml[^>]*encoding=["']([\w.:-]+)""")
 _HEAD = 50  # lines
 _MARKUP = re.compile(r"\s*<(!--|(\?xml|!doctype|mteval|srcset|refset|tstset|dataset|doc|url|seg)[\s>])", re.IGNORECASE)
 
@@ -50,12 +51,12 @@ def read_sentences(path: Path, language: str = "", column: Column | None = None)
 
 
 def _read_text(path: Path, language: str) -> Iterator[str]:
-    rest = read_lines(path)
+    rest = read_lines(path, _encoding_of(path))
     head = list(itertools.islice(rest, _HEAD))
     lines = itertools.chain(head, rest)
     start = "\n".join(head)
     if not _MARKUP.match(start):
-        _warn_of_structure(path, start)
+        _refuse_structure(path, start)
         yield from lines
     elif "<dataset" in start:
         yield from (row[0] for row in wmt.read(path, [language], Layout()))
@@ -69,13 +70,24 @@ def _read_text(path: Path, language: str) -> Iterator[str]:
         yield from lines  # sentences about markup, or with some in them
 
 
-def _warn_of_structure(path: Path, start: str) -> None:
-    """Plain text does go by these suffixes, so it is no error."""
-    is_table = suffix_of(path) == ".csv"
+def _encoding_of(path: Path) -> str:
+    """What markup declares, unless it is valid UTF-8, since an editor changes the bytes and not the declaration."""
+    if suffix_of(path) not in _ALWAYS_MARKUP or not path.is_file():
+        return "utf-8"
+    with open_bytes(path) as stream:
+        declared = _DECLARATION.match(stream.read(_HEAD * 4))
+    if declared and declared[1].lower() != b"utf-8":
+        try:
+            collections.deque(read_lines(path), maxlen=0)
+        except MnmtError:
+            return declared[1].decode()
+    return "utf-8"
+
+
+def _refuse_structure(path: Path, start: str) -> None:
     is_json = suffix_of(path) == ".json" and start.lstrip().startswith(("{", "["))
-    if is_table or is_json:
-        warnings.warn(
-            f"{path} is read as plain text, with any header, delimiters and quotation marks. "
-            "If it has columns or fields, choose one, as with `columns`, or `column` for monolingual text.",
-            stacklevel=1,
+    if is_json or suffix_of(path) == ".csv":
+        raise MnmtError(
+            f"{path} would be read as plain text, with any header, delimiters and quotation marks. Choose one of its "
+            "columns or fields with `columns`, or `column` for monolingual text. If it is plain text, rename it."
         )

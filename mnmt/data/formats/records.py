@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt.data.formats.labels import find_labels, not_found
+from mnmt.data.formats.labels import ambiguous, find_labels, is_code, not_found
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.errors import MnmtError
 
@@ -18,11 +18,14 @@ def select(records: Iterable[Record], path: Path, languages: Sequence[str], layo
 
     @functools.lru_cache(maxsize=1024)
     def fields_among(names: tuple[str, ...]) -> list[str] | None:
-        if len(languages) == 1 and layout.columns is None:
-            for name in _TEXT_FIELDS:
-                if name in names:
-                    return [name]
         places = find_labels(names, languages, layout.columns, path)
+        text = next((name for name in _TEXT_FIELDS if name in names), None)
+        if text and len(languages) == 1 and layout.columns is None:
+            # Alone, `id` is a record's number far more often than Indonesian.
+            codes = [name for name in names if len(name) == 2 and is_code(name)]
+            if places[0] is not None and (names[places[0]] != "id" or len(codes) > 1):
+                raise ambiguous(path, [text, names[places[0]]], languages[0])
+            return [text]
         found = [names[place] for place in places if place is not None]
         return found if len(found) == len(languages) else None
 

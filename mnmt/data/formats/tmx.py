@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 from xml.etree.ElementTree import Element
 
 from mnmt.data.formats.elements import read_elements
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.formats.records import Record, select
+from mnmt.data.text import open_bytes
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _NATIVE_CODES = ("bpt", "ept", "it", "ph", "ut")  # these hold the original document's markup, and not its text
@@ -14,7 +16,13 @@ _NATIVE_CODES = ("bpt", "ept", "it", "ph", "ut")  # these hold the original docu
 
 def read(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:
     """A row for each translation unit."""
-    return select(map(_record, read_elements(path, "tu")), path, languages, layout)
+    with open_bytes(path) as stream:
+        yield from read_stream(stream, path, languages, layout)
+
+
+def read_stream(stream: IO[bytes], path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:
+    """`read`, of a file that is open."""
+    return select(map(_record, read_elements(stream, "tu", path)), path, languages, layout)
 
 
 def _record(unit: Element) -> Record:

@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 from xml.etree.ElementTree import Element
 
 from mnmt.data.formats.elements import read_elements
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.formats.records import Record, select
+from mnmt.data.text import open_bytes
 from mnmt.errors import MnmtError
 
 
 def read(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:
     """A row for each source segment. A document's first reference counts, unless a column such as `ref:B` is named."""
-    return select(_records(path), path, languages, layout)
+    with open_bytes(path) as stream:
+        yield from select(_records(stream, path), path, languages, layout)
 
 
-def _records(path: Path) -> Iterator[Record]:
-    for document in read_elements(path, "doc"):
+def _records(stream: IO[bytes], path: Path) -> Iterator[Record]:
+    for document in read_elements(stream, "doc", path):
         if "testsuite" in document.attrib:  # sacreBLEU leaves these out too
             continue
         source = document.find("src")
@@ -25,15 +28,24 @@ def _records(path: Path) -> Iterator[Record]:
                 f"{path} is not in WMT's XML format, since a <doc> has no <src>. "
                 "If each language has a file of its own, as in IWSLT, name the two with `files`."
             )
-        source_segments = _segments(source)
+        source_segments = _segments(source, document, path)
         texts = {source.get("lang", ""): source_segments}
         for reference in document.iterfind("ref"):
-            segments = _segments(reference)
+            segments = _segments(reference, document, path)
             texts.setdefault(reference.get("lang", ""), segments)
             texts[f"ref:{reference.get('translator', '')}"] = segments
         for number in source_segments:
             yield {label: segments.get(number) or None for label, segments in texts.items()}
 
 
-def _segments(text: Element) -> dict[str | None, str]:
-    return {segment.get("id"): "".join(segment.itertext()).strip() for segment in text.iter("seg")}
+def _segments(text: Element, document: Element, path: Path) -> dict[str | None, str]:
+    segments: dict[str | None, str] = {}
+    for segment in text.iter("seg"):
+        number = segment.get("id")
+        if number in segments:
+            raise MnmtError(
+                f"{path}: a <{text.tag}> of document {document.get('id')!r} has two segments whose id is {number!r}. "
+                "Sources and references are matched by id, so give each segment its own."
+            )
+        segments[number] = "".join(segment.itertext()).strip()
+    return segments
