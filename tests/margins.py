@@ -11,7 +11,7 @@ def cosines(x, y):
 def margins(x, y, k, margin):
     c = cosines(x, y)
     m = (c.topk(min(k, len(y)), 1).values.mean(1)[:, None] + c.topk(min(k, len(x)), 0).values.mean(0)) / 2
-    return c, {"ratio": c / m, "distance": c - m, "absolute": c}[margin]
+    return c, {"ratio": (c / m).masked_fill(m <= 0, torch.nan), "distance": c - m, "absolute": c}[margin]
 
 
 def mine(x, y, k=4, margin="ratio", retrieval="max"):
@@ -20,7 +20,8 @@ def mine(x, y, k=4, margin="ratio", retrieval="max"):
 
     def proposals(c, scores):
         near = c.sort(descending=True, stable=True).indices[:, :k].sort().values
-        return enumerate(near.gather(1, scores.gather(1, near).argmax(1, keepdim=True))[:, 0].tolist())
+        best, place = scores.gather(1, near).nan_to_num(-torch.inf).max(1)
+        return [(i, int(near[i, place[i]])) for i in range(len(c)) if best[i] > -torch.inf]
 
     fwd, bwd = set(proposals(c, scores)), {(i, j) for j, i in proposals(c.T, scores.T)}
     chosen = {"fwd": fwd, "bwd": bwd, "intersect": fwd & bwd, "max": fwd | bwd}[retrieval]

@@ -41,7 +41,7 @@ denoising = 0.5
 [criss]
 pairs = ["en-de", "en-fr"]
 rounds = 2
-threshold = 0
+fill_to = 40  # four updates align nothing
 min_pairs = 10
 
 [decoding]

@@ -9,6 +9,7 @@
 //      reaches by the end. Any other pair gets its true cosine.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -112,10 +113,11 @@ constexpr float kNormSlack = 1.001f;
 
 enum class Margin { ratio, distance, absolute };
 
-// The means are each row's mean cosine to its neighbours.
+// The means are each row's mean cosine to its neighbours. A ratio to a mean that is not positive would rank the cosines
+// backwards, so it is NaN, which is no pair.
 MNMT_SHARED float margin_score(Margin margin, float cosine, float mean, float other_mean) {
   const float usual = (mean + other_mean) * 0.5f;
-  if (margin == Margin::ratio) return cosine / usual;
+  if (margin == Margin::ratio) return usual > 0.0f ? cosine / usual : NAN;
   if (margin == Margin::distance) return cosine - usual;
   return cosine;
 }
@@ -126,7 +128,7 @@ MNMT_SHARED Key propose(Margin margin, const Key* best, int k, float mean, const
   for (int i = 0; i < k && best[i] != kNoKey; ++i) {
     const int32_t index = index_of(best[i]);
     const float score = margin_score(margin, score_of(best[i]), mean, other_means[index]);
-    const bool is_number = score == score;  // a ratio of 0/0 is not
+    const bool is_number = score == score;
     if (is_number) offer(&proposal, 1, make_key(score, index));
   }
   return proposal;

@@ -12,6 +12,7 @@ from mnmt.bitext.corpus import Corpus, copy_text
 from mnmt.bitext.reading import TextFile
 from mnmt.devices import choose_device
 from mnmt.embedding.encoders import Encoder, encoder_files, load_encoder
+from mnmt.embedding.whitening import whitened
 from mnmt.mining import open_embeddings
 from mnmt.vectors.rows import Rows
 from mnmt.world import World
@@ -33,6 +34,7 @@ def embed_file(
     encoder: str,
     pooling: str,
     tag: str | None,
+    whiten: bool,
     fp16: bool,
     device: str,
     precision: str,
@@ -41,15 +43,20 @@ def embed_file(
     storage.check_output_file(output, [text.path, *encoder_files(encoder)])
     with storage.writing(output), storage.scratch_for(output.resolve()) as scratch:
         copy_text(text, scratch, unify=None)
-        lines = Corpus.open(text, scratch).texts
+        corpus = Corpus.open(text, scratch)
         model = load_encoder(encoder, choose_device(device), precision, pooling, tag)
-        model.write(output, lines, text.path.name, fp16=fp16)
-    return Written(rows=len(lines), dim=model.dim)
+        if whiten:
+            model = whitened(model, corpus.sentences())
+        model.write(output, corpus.texts, text.path.name, fp16=fp16)
+    return Written(rows=len(corpus.texts), dim=model.dim)
 
 
-def embed_sides(corpora: Sequence[Corpus], encoder: Encoder, work: Path, world: World) -> list[Rows]:
+def embed_sides(corpora: Sequence[Corpus], encoder: Encoder, work: Path, world: World, *, whiten: bool) -> list[Rows]:
     """A row for each sentence of one or two texts. One that is in `work` already is not embedded again."""
     encoders = [encoder.of(corpus.file.language) for corpus in corpora]
+    if whiten:
+        with world.together():
+            encoders = [whitened(own, corpus.sentences()) for corpus, own in zip(corpora, encoders, strict=True)]
     paths = [work / f"{_name(corpus, own, world)}.npy" for corpus, own in zip(corpora, encoders, strict=True)]
     # The first process takes one side and the last takes the other, unless the two are equal and so share a file.
     ranks = (0, 0 if paths[0] == paths[-1] else world.size - 1)

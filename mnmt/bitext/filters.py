@@ -2,22 +2,23 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from mnmt import storage
 from mnmt.bitext.corpus import Corpus
-from mnmt.bitext.lines import Lines
+from mnmt.bitext.lines import Lines, Numbers
 from mnmt.bitext.reading import TextFile
 from mnmt.data import cleaning
 from mnmt.data.corpus import Bitext, CleanSettings
 from mnmt.data.formats.layout import Row
-from mnmt.mining import Pairs
+from mnmt.mining.pairs import Pairs, take
+from mnmt.mining.ranking import AreCopies
 
 
 class Cleaned(NamedTuple):
@@ -41,9 +42,21 @@ class _Candidates(Bitext):
         return zip(self.sources, self.targets, strict=True)
 
 
-def take(pairs: Pairs, which: Tensor) -> Pairs:
-    """The pairs that a mask or some indices choose."""
-    return Pairs(src=pairs.src[which], tgt=pairs.tgt[which], score=pairs.score[which])
+def copies_among(sources: Callable[[], Lines], targets: Callable[[], Lines]) -> AreCopies:
+    """For an estimate of the threshold, from the sentence of each row. Those are opened only after the search."""
+
+    def are_copies(src: Numbers, tgt: Numbers) -> NDArray[np.bool_]:
+        rows = zip(sources().select(src), targets().select(tgt), strict=True)
+        return np.fromiter((cleaning.fingerprint(left) == cleaning.fingerprint(right) for left, right in rows), bool)
+
+    return are_copies
+
+
+def first_of_repeats(pairs: Pairs, source: Corpus, target: Corpus) -> Pairs:
+    """Without the pairs of lines whose two sentences an earlier pair has too."""
+    both = source.sentence_of[pairs.src] * target.count + target.sentence_of[pairs.tgt]
+    _, firsts = np.unique(both.numpy(), return_index=True)
+    return take(pairs, torch.from_numpy(np.sort(firsts)))
 
 
 def read_held_out(paths: Iterable[Path], encoding: str) -> set[bytes]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from mnmt import storage
-from mnmt.bitext import filters, output
+from mnmt.bitext import estimates, filters, output
 from mnmt.bitext.corpus import Corpus, copy_text
 from mnmt.bitext.embed import embed_sides
 from mnmt.bitext.gold import Gold, Judgement, judge, read_gold
@@ -20,13 +20,15 @@ from mnmt.bitext.request import Embedding, Inputs, Mining, Outputs, Request
 from mnmt.data.text import write_lines
 from mnmt.embedding.encoders import Encoder, load_encoder
 from mnmt.errors import MnmtError
-from mnmt.mining import Approximate, Pairs, SearchOptions, mine, score_pairs
+from mnmt.mining import Approximate, SearchOptions, ranking
+from mnmt.mining.pairs import Pairs, take
 from mnmt.terminal import console
 from mnmt.vectors.rows import Rows
 from mnmt.vectors.threshold import are_above
 from mnmt.world import World, join
 
 _COPIES = ".mnmt-text"  # in the work folder, for as long as the command runs
+_FEWEST_TO_WHITEN = 500  # sentences a side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Result:
     left_out: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by cleaning
     errors: output.Errors | None = None
     judgement: Judgement | None = None
+    estimate: str | None = None  # of the threshold, in words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +68,14 @@ def run(request: Request, device: str) -> Result | None:
                 encoder = _load(request.embedding, world, given)
 
         with step("embedding") if encoder else contextlib.nullcontext():
-            x, y = _embed(texts, given, encoder, outputs.work, world)
+            whiten = _whitens(request, texts, encoder)
+            x, y = _embed(texts, given, encoder, outputs.work, world, whiten=whiten)
 
         with step(f"searching {len(x):,} × {len(y):,} sentences on {world.size} × {world.device.type}"):
-            pairs = _search(x, y, texts, request.mining, _search_options(request.mining, outputs.work, world))
+            ranked = _search(x, y, texts, request, _search_options(request.mining, outputs.work, world))
 
         with world.together():
-            return _write(pairs, texts, request) if world.leads else None
+            return _write(ranked, texts, request, is_whitened=whiten) if world.leads else None
 
 
 @contextlib.contextmanager
@@ -157,10 +161,20 @@ def _load(embedding: Embedding, world: World, given: list[Rows | None]) -> Encod
     return encoder
 
 
-def _embed(texts: _Texts, given: list[Rows | None], encoder: Encoder | None, work: Path, world: World) -> list[Rows]:
+def _whitens(request: Request, texts: _Texts, encoder: Encoder | None) -> bool:
+    """Our own models mine far better if whitened. But that moves the scores, for which a given threshold was chosen."""
+    if request.embedding.whiten is not None:
+        return request.embedding.whiten
+    embeds_both = encoder is not None and encoder.is_translator and not any(request.inputs.embeddings)
+    return embeds_both and request.mining.estimates and min(texts.source.count, texts.target.count) >= _FEWEST_TO_WHITEN
+
+
+def _embed(
+    texts: _Texts, given: list[Rows | None], encoder: Encoder | None, work: Path, world: World, *, whiten: bool
+) -> list[Rows]:
     """Both sides' rows: those that were given, and the encoder's in place of the others."""
     lacking = [corpus for corpus, rows in zip((texts.source, texts.target), given, strict=True) if rows is None]
-    made = iter(embed_sides(lacking, encoder, work, world) if encoder else ())
+    made = iter(embed_sides(lacking, encoder, work, world, whiten=whiten) if encoder else ())
     return [next(made) if rows is None else rows for rows in given]
 
 
@@ -175,46 +189,66 @@ def _search_options(mining: Mining, work: Path, world: World) -> SearchOptions:
     )
 
 
-def _search(x: Rows, y: Rows, texts: _Texts, mining: Mining, options: SearchOptions) -> Pairs:
+def _search(x: Rows, y: Rows, texts: _Texts, request: Request, options: SearchOptions) -> ranking.Ranked:
     """Pairs of lines: mined ones, best first, or the aligned ones in order, where a blank line scores NaN."""
     source = texts.source
     target = texts.target
+    mining = request.mining
+    estimate_with = None
+    if mining.estimates:
+        drops_copies = request.cleaning.rules.copies
+        estimate_with = filters.copies_among(source.sentences, target.sentences) if drops_copies else ranking.no_copies
     if mining.mode in ("mine", "search"):
         retrieval = "fwd" if mining.mode == "search" else mining.retrieval
-        pairs = mine(x, y, mining.k, mining.margin, retrieval, **options)
-        return Pairs(src=source.line_of("amin")[pairs.src], tgt=target.line_of("amin")[pairs.tgt], score=pairs.score)
+        pairs, estimate = ranking.mined(x, y, mining.k, mining.margin, retrieval, options, estimate_with)
+        pairs = Pairs(src=source.line_of("amin")[pairs.src], tgt=target.line_of("amin")[pairs.tgt], score=pairs.score)
+        return ranking.Ranked(pairs, estimate)
     lines = torch.arange(_aligned_length(source, target, mining))
     src = source.sentence_of[: len(lines)]
     tgt = target.sentence_of[: len(lines)]
     filled = (src >= 0) & (tgt >= 0)
+    pairs, estimate = ranking.aligned(x, y, mining.k, mining.margin, (src[filled], tgt[filled]), options, estimate_with)
     scores = torch.full((len(lines),), torch.nan)
-    scores[filled] = score_pairs(x, y, mining.k, mining.margin, src=src[filled], tgt=tgt[filled], **options)
-    return Pairs(src=lines, tgt=lines, score=scores)
+    scores[filled] = pairs.score
+    return ranking.Ranked(Pairs(src=lines, tgt=lines, score=scores), estimate)
 
 
-def _write(pairs: Pairs, texts: _Texts, request: Request) -> Result:
+def _write(ranked: ranking.Ranked, texts: _Texts, request: Request, *, is_whitened: bool) -> Result:
+    pairs, estimate = ranked
     mining = request.mining
     if mining.mode == "search":
         return _write_best_targets(pairs, texts, request)
     if mining.mode == "score":
         return Result(lines=_write_pairs(pairs, texts, request))
 
-    kept, left_out = _clean(filters.take(pairs, are_above(pairs.score, mining.threshold)), texts, request)
+    threshold = estimate.threshold if estimate else mining.threshold
+    kept, left_out = _clean(take(pairs, are_above(pairs.score, threshold)), texts, request)
     if mining.mode == "mine" and mining.retrieval != "max":  # LASER writes these in the order of the side that proposes
         proposers = kept.tgt if mining.retrieval == "bwd" else kept.src
-        kept = filters.take(kept, proposers.argsort())
+        kept = take(kept, proposers.argsort())
     count = _write_pairs(kept, texts, request)
     judgement = None
     if texts.gold:
         at_any_score = _clean(pairs, texts, request).pairs
-        judgement = judge(at_any_score, texts.source, texts.target, texts.gold, mining.threshold)
-    return Result(lines=count, left_out=left_out, judgement=judgement)
+        judgement = judge(at_any_score, texts.source, texts.target, texts.gold, threshold)
+    told = None
+    if estimate:
+        below = take(pairs, pairs.score.double() <= estimate.threshold)
+        examples = estimates.nearest(kept, below, texts.source.texts, texts.target.texts)
+        flags = "--threshold and --whiten" if is_whitened else "--threshold"
+        told = estimates.describe(estimate, examples, advice=f"To choose another, give {flags}.")
+    return Result(lines=count, left_out=left_out, judgement=judgement, estimate=told)
 
 
 def _clean(pairs: Pairs, texts: _Texts, request: Request) -> filters.Cleaned:
-    if not request.cleaning.is_wanted:
-        return filters.Cleaned(pairs, left_out=collections.Counter())
-    return filters.clean(pairs, texts.source, texts.target, request.cleaning.rules, texts.held_out)
+    before = len(pairs)
+    if request.mining.mode == "filter":  # a mined pair has the first lines of its sentences already
+        pairs = filters.first_of_repeats(pairs, texts.source, texts.target)
+    left_out = collections.Counter(duplicates=before - len(pairs))
+    if request.cleaning.is_wanted:
+        pairs, by_rules = filters.clean(pairs, texts.source, texts.target, request.cleaning.rules, texts.held_out)
+        left_out += by_rules
+    return filters.Cleaned(pairs, +left_out)
 
 
 def _write_pairs(pairs: Pairs, texts: _Texts, request: Request) -> int:

@@ -42,6 +42,7 @@ class Embedding:
     precision: str
     pooling: str
     tag: str | None
+    whiten: bool | None  # None leaves it to the command
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,22 +53,20 @@ class Mining:
     k: int
     margin: str
     retrieval: str
-    given_threshold: float | None
+    threshold: float | None  # None is estimated
     budget: int  # bytes
     approximate: bool
     probes: int | None
 
     @property
-    def threshold(self) -> float | None:
-        """As in LASER, max retrieval keeps only positive scores unless it is told otherwise."""
-        if self.given_threshold is None and self.retrieval == "max":
-            return 0.0
-        return self.given_threshold
-
-    @property
     def chooses_pairs(self) -> bool:
         """In the other modes, the output has a line for every line of the source."""
         return self.mode in ("mine", "filter")
+
+    @property
+    def estimates(self) -> bool:
+        """Whether a threshold is needed, and none was given."""
+        return self.chooses_pairs and self.threshold is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Cleaning:
     @property
     def is_wanted(self) -> bool:
         """Whether any rule is on."""
-        return self.rules != CleanSettings()
+        return any(self.rules.model_dump().values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +119,8 @@ class Request:
         check_threshold(mining.threshold)
         if self.embedding.encoder is None and None in self.inputs.embeddings:
             raise MnmtError("give --src-embeddings and --trg-embeddings, or an --encoder")
+        if self.embedding.whiten and any(self.inputs.embeddings):
+            raise MnmtError("--whiten needs the --encoder to embed both sides; make files with `mnmt embed --whiten`")
         if self.inputs.gold and mining.mode != "mine":
             raise MnmtError(f"--gold scores mined pairs, and --mode is {mining.mode}")
         if mining.approximate:
@@ -128,7 +129,7 @@ class Request:
             raise MnmtError("--probes is a setting of --approximate")
         if mining.probes is not None:
             check_count("--probes", mining.probes, MAX_PROBES)
-        if mining.given_threshold and not mining.chooses_pairs:
+        if mining.threshold and not mining.chooses_pairs:
             console.print(f"warning: {_no_use(mining.mode, '--threshold')}")
 
     def _check_cleaning(self) -> None:

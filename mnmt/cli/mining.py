@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from mnmt.cli.options import Device, Precision
+from mnmt.errors import MnmtError
 from mnmt.terminal import console
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Ids = Annotated[bool, Option("--ids", help="Each line is an ID, a tab and a sent
 Embeddings = Annotated[Path | None, Option(help="A row for each line: .npy, or raw floats.")]
 Language = Annotated[str | None, Option(help="For a file of several languages, --clean, and a source's tag.")]
 Column = Annotated[str | None, Option(help="The name or number of the column to read, if the text is a table.")]
+_WHITEN = "Centre and scale each text's embeddings, by its own statistics."
 _TEXT = "One sentence a line, or a corpus in another format. It may be compressed."
 
 
@@ -32,6 +34,10 @@ class Rule(str, enum.Enum):
     COPIES = "copies"
     DUPLICATES = "duplicates"
     WRONG_LANGUAGE = "wrong-language"
+
+
+def _threshold(text: str) -> float | None:
+    return None if text == "auto" else float(text)
 
 
 def mine(
@@ -45,6 +51,9 @@ def mine(
     encoder: Annotated[str | None, Option(help=f"Embeds a side that has no embeddings. {_ENCODER}")] = None,
     pooling: Pooling = "mean",
     tag: Tag = None,
+    whiten: Annotated[
+        bool | None, Option(help=f"{_WHITEN}  [default: with an mnmt model, if the threshold is estimated]")
+    ] = None,
     precision: Precision = "fp32",
     mode: Annotated[
         Literal["mine", "score", "filter", "search"],
@@ -56,14 +65,23 @@ def mine(
     margin: Literal["ratio", "distance", "absolute"] = "ratio",
     retrieval: Literal["max", "intersect", "fwd", "bwd"] = "max",
     threshold: Annotated[
-        float | None, Option(help="Keep the pairs above it.  [default: 0 with max, else none]")
+        float | None,
+        Option(parser=_threshold, metavar="NUMBER", help="Keep the pairs above it.  [default: auto, an estimate]"),
     ] = None,
-    unify: Annotated[bool, Option("--unify", help="Count lines that differ only in spacing as one sentence.")] = False,
+    unify: Annotated[
+        bool | None,
+        Option(help="Count lines that differ only in spacing as one sentence.  [default: in mine and filter modes]"),
+    ] = None,
     unify_ignoring: Annotated[
         Literal["nothing", "spacing", "punctuation", "digits"] | None,
         Option(help="Implies --unify. Each also ignores what those before it do, and punctuation ignores case."),
     ] = None,
-    clean: Annotated[list[Rule] | None, Option(help="Leave such pairs out. May be repeated.")] = None,
+    clean: Annotated[
+        list[Rule] | None, Option(help="Leave such pairs out, as copies are by default. May be repeated.")
+    ] = None,
+    keep_copies: Annotated[
+        bool, Option("--keep-copies", help="Keep the pairs whose two sentences are the same.")
+    ] = False,
     max_ratio: Annotated[
         float | None,
         Option(min=1, help="Leave a pair out if one side has over this many times the other's characters."),
@@ -100,27 +118,36 @@ def mine(
     has_ids = ids or output_ids or gold is not None
     source = TextFile(src, encoding, ids=has_ids, language=src_lang, column=src_column, column_flag="--src-column")
     target = TextFile(trg, encoding, ids=has_ids, language=trg_lang, column=trg_column, column_flag="--trg-column")
-    rules = {rule.name.lower(): True for rule in clean or ()} | {"overlap": bool(held_out), "max_ratio": max_ratio}
+    mining = Mining(
+        mode=mode,
+        k=neighborhood,
+        margin=margin,
+        retrieval=retrieval,
+        threshold=threshold,
+        budget=memory * 2**20,
+        approximate=approximate,
+        probes=probes,
+    )
+    if unify is False and unify_ignoring:
+        raise MnmtError("--unify-ignoring says how to merge lines, and --no-unify not to; give one of them")
+    if keep_copies and Rule.COPIES in (clean or ()):
+        raise MnmtError("--clean copies leaves copies out, and --keep-copies keeps them; give one of them")
+    unifies = mining.chooses_pairs if unify is None else unify
+    rules: dict[str, object] = {rule.name.lower(): rule in (clean or ()) for rule in Rule}
+    rules |= {"overlap": bool(held_out), "max_ratio": max_ratio}
+    if mining.chooses_pairs:
+        rules["copies"] = not keep_copies
     request = Request(
         inputs=Inputs(
             texts=(source, target),
             embeddings=(src_embeddings, trg_embeddings),
             dim=dim,
             fp16=fp16,
-            unify=unify_ignoring or ("spacing" if unify else None),
+            unify=unify_ignoring or ("spacing" if unifies else None),
             gold=gold,
         ),
-        embedding=Embedding(encoder=encoder, precision=precision, pooling=pooling, tag=tag),
-        mining=Mining(
-            mode=mode,
-            k=neighborhood,
-            margin=margin,
-            retrieval=retrieval,
-            given_threshold=threshold,
-            budget=memory * 2**20,
-            approximate=approximate,
-            probes=probes,
-        ),
+        embedding=Embedding(encoder=encoder, precision=precision, pooling=pooling, tag=tag, whiten=whiten),
+        mining=mining,
         cleaning=Cleaning(rules=validate(CleanSettings, rules, "--max-ratio"), held_out=tuple(held_out or ())),
         outputs=Outputs(path=output, ids=output_ids, kept_work=work, verbose=verbose),
     )
@@ -134,6 +161,8 @@ def _print_result(result: "Result", output: Path) -> None:
 
     if errors := result.errors:
         print(f" - errors: {errors.wrong}={100 * errors.wrong / max(errors.compared, 1):.2f}%")  # as LASER does
+    if result.estimate:
+        console.print(result.estimate)
     if result.left_out:
         console.print(f"left out {describe(result.left_out)}")
     console.print(f"{result.lines:,} lines are in {output}")
@@ -148,6 +177,7 @@ def embed(
     fp16: Annotated[bool, Option("--fp16", help="Write float16.")] = False,
     pooling: Pooling = "mean",
     tag: Tag = None,
+    whiten: Annotated[bool, Option("--whiten", help=_WHITEN)] = False,
     ids: Ids = False,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -164,6 +194,7 @@ def embed(
         encoder=encoder,
         pooling=pooling,
         tag=tag,
+        whiten=whiten,
         fp16=fp16,
         device=device,
         precision=precision,

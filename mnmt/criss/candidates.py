@@ -1,29 +1,34 @@
 """A round's search: embed each language, and mine the candidates of each language pair."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mnmt import storage
-from mnmt.bitext.lines import Lines
-from mnmt.criss.lexical.search import Margins, search
+from mnmt.bitext.estimates import Scored
+from mnmt.bitext.filters import copies_among
+from mnmt.bitext.lines import Lines, Numbers
+from mnmt.criss.lexical.search import search
 from mnmt.criss.text import sentences_file
-from mnmt.criss.whitening import whitened
 from mnmt.data.text import read_lines, write_lines
 from mnmt.embedding.encoders import Encoder
+from mnmt.embedding.whitening import whitened
 from mnmt.errors import MnmtError
-from mnmt.mining import Approximate, mine, open_embeddings, score_pairs
+from mnmt.mining import Approximate, SearchOptions, open_embeddings, ranking, score_pairs
+from mnmt.mining.threshold import Estimate
+from mnmt.settings import Settings, validate
+from mnmt.vectors.rows import Rows
 from mnmt.world import World
 
 
-class Candidate(NamedTuple):
-    """A line of a candidates file."""
+class _Stored(Settings):
+    """An estimate's file."""
 
-    score: float
-    source: str
-    target: str
+    estimate: Estimate
 
 
 def languages_of(pairs: Sequence[str]) -> list[str]:
@@ -51,20 +56,27 @@ def file_of(folder: Path, pair: str) -> Path:
     return folder / f"candidates.{pair}.tsv"
 
 
+def are_found(folder: Path, pair: str, *, with_estimate: bool) -> bool:
+    """Whether the search has left what the round needs."""
+    return file_of(folder, pair).exists() and (not with_estimate or _estimate_file(folder, pair).exists())
+
+
 def find(folder: Path, pair: str, world: World, *, k: int, approximate: bool) -> None:
-    """Writes what `mnmt mine` would: each one-to-one pair with its score, best first."""
+    """Writes each one-to-one pair with its score, best first, and an estimate of where the translations end."""
     source, target = pair.split("-")
     with world.together():
         # The pairs share a folder, so that a language's index is built once. An older run has one for each pair.
         own = folder / f"search.{pair}"
         work = own if own.exists() else folder / "search"
-    x = open_embeddings(_embeddings_file(folder, source))
-    y = open_embeddings(_embeddings_file(folder, target))
+    x = Rows(open_embeddings(_embeddings_file(folder, source)))
+    y = Rows(open_embeddings(_embeddings_file(folder, target)))
     index = Approximate() if approximate else None
-    found = mine(x, y, k, device=world.device, resume=work, distributed=world.size > 1, approximate=index)
+    options = SearchOptions(device=world.device, resume=work, distributed=world.size > 1, approximate=index)
+    found, estimate = ranking.mined(x, y, k, "ratio", "max", options, estimate_with=_copies(folder, pair))
+    assert estimate is not None
     with world.together():
         if world.leads:
-            _write(folder, pair, Margins(found.src.numpy(), found.tgt.numpy(), found.score.numpy()))
+            _write(folder, pair, estimate, src=found.src.numpy(), tgt=found.tgt.numpy(), score=found.score.numpy())
             for neighbours in work.glob("*.safetensors"):
                 neighbours.unlink()
 
@@ -76,8 +88,6 @@ def find_by_words(folder: Path, pairs: Sequence[str], world: World, *, k: int, w
     """
     with world.together():
         for pair in pairs[world.rank :: world.size]:
-            if file_of(folder, pair).exists():
-                continue
             source, target = pair.split("-")
             found = search(_sentences(folder, source), _sentences(folder, target), k, world.device)
             if weight < 1:
@@ -85,7 +95,9 @@ def find_by_words(folder: Path, pairs: Sequence[str], world: World, *, k: int, w
                 y = open_embeddings(_embeddings_file(folder, target))
                 by_model = score_pairs(x, y, k, src=found.src, tgt=found.tgt, device=world.device, progress=False)
                 found = found._replace(score=weight * found.score + (1 - weight) * by_model.numpy())
-            _write(folder, pair, found.mutual_best())
+            best = found.mutual_best()
+            estimate = found.estimate(best, _copies(folder, pair))
+            _write(folder, pair, estimate, src=best.src, tgt=best.tgt, score=best.score)
 
 
 def forget_searches(folder: Path) -> None:
@@ -94,24 +106,39 @@ def forget_searches(folder: Path) -> None:
         storage.remove(work)
 
 
-def read(folder: Path, pair: str) -> Iterator[Candidate]:
+def read(folder: Path, pair: str) -> Iterator[Scored]:
     """What `find` wrote, which a user may have edited since."""
     path = file_of(folder, pair)
     for number, line in enumerate(read_lines(path), 1):
         try:
             score, source, target = line.split("\t")
-            yield Candidate(float(score), source, target)
+            yield Scored(float(score), source, target)
         except ValueError:
             raise MnmtError(f"{path}, line {number}, is not a score and two sentences with tabs between") from None
 
 
-def _write(folder: Path, pair: str, found: Margins) -> None:
+def read_estimate(folder: Path, pair: str) -> Estimate:
+    """What `find` wrote beside the candidates."""
+    path = _estimate_file(folder, pair)
+    return validate(_Stored, storage.read_json(path, "round"), path).estimate
+
+
+def _write(folder: Path, pair: str, estimate: Estimate, *, src: Numbers, tgt: Numbers, score: NDArray[Any]) -> None:
+    storage.write_json(_estimate_file(folder, pair), "round", _Stored(estimate=estimate).model_dump())
     source, target = pair.split("-")
-    sources = _sentences(folder, source).select(found.src)
-    targets = _sentences(folder, target).select(found.tgt)
-    rows = zip(found.score.astype(np.float32), sources, targets, strict=True)
+    sources = _sentences(folder, source).select(src)
+    targets = _sentences(folder, target).select(tgt)
+    rows = zip(score.astype(np.float32), sources, targets, strict=True)
     lines = (f"{score!s}\t{left}\t{right}" for score, left, right in rows if np.isfinite(score))
     write_lines(file_of(folder, pair), lines, "utf-8")
+
+
+def _copies(folder: Path, pair: str) -> ranking.AreCopies:
+    return copies_among(*(functools.partial(_sentences, folder, language) for language in pair.split("-")))
+
+
+def _estimate_file(folder: Path, pair: str) -> Path:
+    return folder / f"estimate.{pair}.json"
 
 
 def _embeddings_file(folder: Path, language: str) -> Path:

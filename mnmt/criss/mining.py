@@ -1,11 +1,13 @@
 """The first half of a round: from the text to the pairs that it trains on."""
 
 import functools
+from pathlib import Path
 
 from mnmt import storage
+from mnmt.bitext import estimates
 from mnmt.criss import candidates, selection
 from mnmt.criss.plan import Plan
-from mnmt.criss.record import FILE_NAME, Record
+from mnmt.criss.record import FILE_NAME, Record, RoundSettings
 from mnmt.data.corpus import find_bitexts
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.model.folder import weights_digest
@@ -25,12 +27,14 @@ def mine_round(plan: Plan, number: int, world: World) -> None:
     if settings.lexical < 1:
         load = functools.partial(plan.encoder, number, world.device)
         candidates.embed(folder, settings.pairs, load, world, whiten=settings.whiten)
+    with world.together():  # so that all processes see the same files
+        is_auto = settings.threshold == "auto"
+        missing = [pair for pair in settings.pairs if not candidates.are_found(folder, pair, with_estimate=is_auto)]
     if settings.lexical > 0:
-        candidates.find_by_words(folder, settings.pairs, world, k=settings.k, weight=settings.lexical)
+        candidates.find_by_words(folder, missing, world, k=settings.k, weight=settings.lexical)
     else:
-        for pair in settings.pairs:
-            if not candidates.file_of(folder, pair).exists():
-                candidates.find(folder, pair, world, k=settings.k, approximate=settings.approximate)
+        for pair in missing:
+            candidates.find(folder, pair, world, k=settings.k, approximate=settings.approximate)
         world.lead(lambda: candidates.forget_searches(folder))
     world.lead(lambda: _select(plan, number))
 
@@ -50,7 +54,6 @@ def _begin(plan: Plan, number: int) -> None:
 def _select(plan: Plan, number: int) -> None:
     folder = plan.folder(number)
     settings = plan.settings(number)
-    cut = selection.Cut(threshold=settings.threshold, max_pairs=settings.max_pairs, fill_to=settings.fill_to)
     vocabulary = Vocabulary.load(plan.model(0))
 
     def fits(sentence: str) -> bool:
@@ -64,9 +67,17 @@ def _select(plan: Plan, number: int) -> None:
     )
     record = plan.record(number)
     record.mined = {}
+    # Under a model that has hardly translated, most translations score like chance. It learns from them all the same.
+    takes_off = number == 1 and settings.lexical == 0 and not settings.encoder
     for pair in settings.pairs:
-        mined = selection.select(folder, pair, cut, training, gold=selection.keys_of(plan.gold, pair))
+        cut = _cut(folder, pair, settings, takes_off=takes_off)
+        mined, examples = selection.select(folder, pair, cut, training, gold=selection.keys_of(plan.gold, pair))
         record.mined[pair] = mined
+        if cut.estimate:
+            advice = "To choose another, set criss.threshold."
+            if takes_off:
+                advice = f"To take off, this round keeps at least the best third of its candidates. {advice}"
+            console.print(f"round {number}, {pair}: {estimates.describe(cut.estimate, examples, advice)}")
         if mined.pairs < plan.criss.min_pairs:
             raise selection.too_few(
                 folder,
@@ -79,6 +90,16 @@ def _select(plan: Plan, number: int) -> None:
             )
         console.print(f"round {number}: {mined.pairs:,} {pair} pairs, down to a score of {mined.lowest:.3f}")
     record.save(folder)
+
+
+def _cut(folder: Path, pair: str, settings: RoundSettings, *, takes_off: bool) -> selection.Cut:
+    if settings.threshold != "auto":
+        return selection.Cut(settings.threshold, settings.max_pairs, settings.fill_to)
+    estimate = candidates.read_estimate(folder, pair)
+    fill_to = settings.fill_to
+    if takes_off:
+        fill_to = max(fill_to, sum(1 for _ in candidates.read(folder, pair)) // 3)
+    return selection.Cut(estimate.threshold, settings.max_pairs, fill_to, estimate)
 
 
 def _remedies(plan: Plan, number: int) -> list[str]:

@@ -72,12 +72,10 @@ class Plan:
         origin = self.out / (stage.start_from or "start")
         if number > 1 and record.settings.get("warm_start"):
             origin = self.model(number - 1)
-        # The key counts as set, so that the trainer does not advise setting it in every round.
-        validation = stage.validation.model_copy(update={"keep_start": stage.validation.keep_start})
         update = {
             "data": self.data.model_copy(update={**corpora, "new_languages": {}}),  # the stages added them
             "initial_model": origin,
-            "stages": {"model": stage.model_copy(update={"start_from": None, "validation": validation})},
+            "stages": {"model": stage.model_copy(update={"start_from": None})},
         }
         return self.recipe.model_copy(update=update)
 

@@ -1,11 +1,12 @@
 """round.json: the settings that a round was begun with, and what each of its steps has found."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
 from mnmt import storage
+from mnmt.mining.threshold import Estimate
 from mnmt.model.folder import DecodingSettings
 from mnmt.settings import Settings, validate
 from mnmt.training.rounds import EveryRound
@@ -16,7 +17,7 @@ FILE_NAME = "round.json"
 class RoundSettings(EveryRound):
     """With this round's own threshold, cap and weight of the words."""
 
-    threshold: float
+    threshold: float | Literal["auto"]
     max_pairs: int | None
     lexical: float = 0.0
 
@@ -52,6 +53,7 @@ class Mined(Settings):
     copies: int  # left out from above the threshold, with pairs of the seed
     too_long: int = 0  # left out likewise
     histogram: Histogram  # of all candidates
+    estimate: Estimate | None = None  # if the round was given no threshold
     precision: float | None = None  # in per cent, against the gold pairs
     recall: float | None = None
     f1: float | None = None

@@ -9,11 +9,11 @@ import torch
 from mnmt.bitext.lines import Lines
 from mnmt.criss.record import Scored, Scoring
 from mnmt.criss.text import sentences_file
-from mnmt.criss.whitening import whitened
 from mnmt.data.corpus import Bitext
 from mnmt.decoding.translator import Translator
 from mnmt.embedding.encoders import Encoder, load_encoder
 from mnmt.embedding.similarity import accuracies
+from mnmt.embedding.whitening import whitened
 from mnmt.evaluation.scores import evaluate
 from mnmt.model.folder import DecodingSettings
 

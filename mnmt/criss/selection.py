@@ -1,14 +1,17 @@
 """Which of a round's candidates it trains on, and what to tell the user if they are too few."""
 
 import array
+import collections
 import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from mnmt.bitext.estimates import SHOWN, Examples, Scored
 from mnmt.bitext.gold import Quality
 from mnmt.criss import candidates
 from mnmt.criss.record import Histogram, Mined
@@ -17,6 +20,7 @@ from mnmt.data.corpus import Bitext
 from mnmt.data.text import write_lines
 from mnmt.data.writer import held_out
 from mnmt.errors import MnmtError
+from mnmt.mining.threshold import Estimate
 
 Key = tuple[bytes, bytes]  # the fingerprints of a pair's two sentences
 _BINS = 20
@@ -30,6 +34,7 @@ class Cut:
     threshold: float
     max_pairs: int | None
     fill_to: int = 0
+    estimate: Estimate | None = None  # that the threshold is from
 
     def takes(self, score: float, kept: int) -> bool:
         """Whether a candidate with this score is wanted, once `kept` better ones have been kept."""
@@ -55,9 +60,17 @@ class _Selection:
     scores: "array.array[float]" = dataclasses.field(default_factory=lambda: array.array("d"))  # of all candidates
     kept: list[str] = dataclasses.field(default_factory=list)  # two sentences with a tab between, best first
     correct: set[Key] = dataclasses.field(default_factory=set)  # the kept pairs that are gold
-    lowest: float | None = None
+    worst_kept: collections.deque[Scored] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=SHOWN))
+    best_not_kept: list[Scored] = dataclasses.field(default_factory=list)
     copies: int = 0
     too_long: int = 0
+
+
+class Selected(NamedTuple):
+    """What a round records of a language pair, and what it shows."""
+
+    mined: Mined
+    examples: Examples
 
 
 def keys_of(bitexts: list[Bitext], pair: str) -> set[Key]:
@@ -73,7 +86,7 @@ def keys_of(bitexts: list[Bitext], pair: str) -> set[Key]:
     return keys
 
 
-def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]) -> Mined:
+def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]) -> Selected:
     """Writes train.PAIR.tsv. Where there is no validation set, an even sample goes to valid.PAIR.tsv instead."""
     selection = _keep_best(folder, pair, cut, training, gold)
     _write_sets(folder, pair, selection.kept, training)
@@ -82,14 +95,16 @@ def select(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]
     if gold:
         quality = Quality(threshold=None, pairs=len(selection.kept), correct=len(selection.correct), gold=len(gold))
         percentages = {"precision": 100 * quality.precision, "recall": 100 * quality.recall, "f1": 100 * quality.f1}
-    return Mined(
+    mined = Mined(
         pairs=len(selection.kept),
-        lowest=selection.lowest,
+        lowest=selection.worst_kept[-1].score if selection.kept else None,
         copies=selection.copies,
         too_long=selection.too_long,
         histogram=_histogram(selection.scores),
+        estimate=cut.estimate,
         **percentages,
     )
+    return Selected(mined, Examples(selection.worst_kept, selection.best_not_kept))
 
 
 def too_few(
@@ -100,7 +115,7 @@ def too_few(
         f"{folder.name} mined {mined.pairs:,} {pair} pairs above {threshold:g}, besides {mined.copies:,} copies "
         f"or seed pairs and {mined.too_long:,} over data.max_length, and criss.min_pairs is {min_pairs:,}. "
         f"The candidates' scores:\n{_bar_chart(mined.histogram)}\n"
-        f"Read the top of {candidates.file_of(folder, pair)}. If translations go on below the threshold, lower "
+        f"Read the top of {candidates.file_of(folder, pair)}. If translations go on below the threshold, set a lower "
         f"criss.threshold and run again{f' with {flags}' if flags else ''}. If there are few, the encoder does "
         f"not align these languages. You can: {'; '.join(remedies)}."
     )
@@ -109,9 +124,12 @@ def too_few(
 def _keep_best(folder: Path, pair: str, cut: Cut, training: Training, gold: set[Key]) -> _Selection:
     seed = keys_of(training.seed, pair)
     selection = _Selection()
-    for score, source, target in candidates.read(folder, pair):
+    for candidate in candidates.read(folder, pair):
+        score, source, target = candidate
         selection.scores.append(score)
         if not cut.takes(score, kept=len(selection.kept)):
+            if len(selection.best_not_kept) < SHOWN:
+                selection.best_not_kept.append(candidate)
             continue
         source_key = fingerprint(source)
         target_key = fingerprint(target)
@@ -122,7 +140,7 @@ def _keep_best(folder: Path, pair: str, cut: Cut, training: Training, gold: set[
             selection.too_long += 1
         else:
             selection.kept.append(f"{source}\t{target}")
-            selection.lowest = score
+            selection.worst_kept.append(candidate)
             if key in gold:
                 selection.correct.add(key)
     return selection

@@ -1,7 +1,7 @@
 """Sentences to embeddings, with one of our models or a sentence-transformers model."""
 
 import dataclasses
-import warnings
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ class Encoder:
     dim: int
     function: Callable[[list[str], str | None], Embeddings]  # of some lines and their language
     language: str | None = None
+    is_translator: bool = False  # one of our models, which was not trained to embed
 
     def of(self, language: str | None) -> "Encoder":
         """For text in this language, which matters only to a model that tags its sources."""
@@ -111,13 +112,13 @@ def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, 
                     "or --src-lang and --trg-lang to mine"
                 )
             source_tag = vocabulary.tag(language)
-        pieces = vocabulary.encode(lines)
-        if any(len(sentence) > longest for sentence in pieces):
-            warnings.warn(f"some lines have more than {longest} pieces; only the first are embedded", stacklevel=1)
-        sources = [tagged_source(scheme, sentence[:longest], source_tag, target_tag) for sentence in pieces]
-        return pooled_states(network, sources, dtype, pooling)
+        # A line that is longer than the model takes is read in parts, so that all of it counts.
+        parts = [np.array_split(each, max(1, math.ceil(len(each) / longest))) for each in vocabulary.encode(lines)]
+        sources = [tagged_source(scheme, part, source_tag, target_tag) for line in parts for part in line]
+        rows = torch.from_numpy(pooled_states(network, sources, dtype, pooling))
+        return torch.segment_reduce(rows, pooling, lengths=torch.tensor(list(map(len, parts)))).numpy()
 
-    return Encoder(network.settings.width, encode)
+    return Encoder(network.settings.width, encode, is_translator=True)
 
 
 @torch.no_grad()

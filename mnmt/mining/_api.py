@@ -1,9 +1,9 @@
-"""The public functions. They check their arguments, and turn indices of usable rows back into the caller's."""
+"""The public functions. They check their arguments."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -12,27 +12,17 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from mnmt.errors import MnmtError
-from mnmt.mining import _margins
+from mnmt.mining import _margins, ranking
 from mnmt.mining._job import X, Y
 from mnmt.mining._options import Options, SearchOptions, check_choice
 from mnmt.mining._search import search
+from mnmt.mining.pairs import Pairs, take
+from mnmt.vectors.limits import MAX_K, check_count
 from mnmt.vectors.rows import Matrix, Rows
 from mnmt.vectors.threshold import are_above, check_threshold
 from mnmt_kernels.mining.keys import MARGINS, indices_of, scores_of
 
 Indices = Tensor | NDArray[Any] | Sequence[int]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pairs:
-    """Row `src[i]` of x and row `tgt[i]` of y have the margin `score[i]`. Best first, and on the CPU."""
-
-    src: Tensor
-    tgt: Tensor
-    score: Tensor
-
-    def __len__(self) -> int:
-        return len(self.score)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,14 +40,13 @@ def _on_the_host() -> Iterator[None]:
         yield
 
 
-@_on_the_host()
 def mine(
     x: Matrix | Rows,
     y: Matrix | Rows,
     k: int = 4,
     margin: str = "ratio",
     retrieval: str = "max",
-    threshold: float | None = None,
+    threshold: float | Literal["auto"] | None = None,
     **options: Unpack[SearchOptions],
 ) -> Pairs:
     """The rows of x and y that are likely to be translations of each other.
@@ -68,21 +57,17 @@ def mine(
         margin: "ratio" c/m, "distance" c − m or "absolute" c, for the cosine c and the two rows' average mean m.
         retrieval: "fwd" keeps x's proposals, "bwd" y's, "intersect" the mutual ones, and "max" takes both sides'
             by score, one-to-one.
-        threshold: keep only the scores above this.
+        threshold: keep only the scores above this. "auto" estimates where the translations end.
     """
     check_choice("margin", margin, MARGINS)
     check_choice("retrieval", retrieval, _margins.RETRIEVALS)
+    check_count("k", k, MAX_K)
     check_threshold(threshold)
-    found = search(Rows.of(x, "x"), Rows.of(y, "y"), k, Options(**options))
-    x_usable, y_usable = found.usable
-    proposals = _margins.propose(found.job, margin)
-    del found  # the neighbours' memory is free for the sort
-    retrieved = _margins.retrieve(proposals, retrieval)
-    kept = slice(int(are_above(retrieved.score, threshold).count_nonzero()))  # the pairs come best first
-    return Pairs(src=x_usable[retrieved.src[kept]], tgt=y_usable[retrieved.tgt[kept]], score=retrieved.score[kept])
+    estimate_with = ranking.no_copies if isinstance(threshold, str) else None
+    pairs, estimate = ranking.mined(Rows.of(x, "x"), Rows.of(y, "y"), k, margin, retrieval, options, estimate_with)
+    return take(pairs, are_above(pairs.score, estimate.threshold if estimate else cast(float | None, threshold)))
 
 
-@_on_the_host()
 def score_pairs(
     x: Matrix | Rows,
     y: Matrix | Rows,
@@ -95,7 +80,8 @@ def score_pairs(
 ) -> Tensor:
     """The margin of each row of x with the same row of y, or of row `src[i]` with row `tgt[i]`.
 
-    Neighbours are sought in all of the other side. A pair with a row that is zero or not finite scores NaN.
+    Neighbours are sought in all of the other side. A pair with a row that is zero or not finite scores NaN, and
+    so does a ratio to a mean that is not positive.
     """
     check_choice("margin", margin, MARGINS)
     x = Rows.of(x, "x")
@@ -104,15 +90,7 @@ def score_pairs(
     targets = _check_indices("tgt", tgt, len(y))
     if len(sources) != len(targets):
         raise MnmtError(f"cannot pair {len(sources)} rows of x with {len(targets)} rows of y")
-    found = search(x, y, k, Options(**options))
-
-    # The search counts usable rows only, so each pair's rows are looked up among those.
-    real = torch.isin(sources, found.usable[X]) & torch.isin(targets, found.usable[Y])
-    source_places = torch.searchsorted(found.usable[X], sources[real])
-    target_places = torch.searchsorted(found.usable[Y], targets[real])
-    scores = torch.full((len(real),), torch.nan, dtype=torch.float32)
-    scores[real] = _margins.score(found.job, margin, source_places, target_places)
-    return scores
+    return ranking.aligned(x, y, k, margin, (sources, targets), options, estimate_with=None).pairs.score
 
 
 @_on_the_host()
@@ -143,7 +121,7 @@ def _neighbours(best: Tensor, *, rows: int, usable: Tensor, other_usable: Tensor
 def _check_indices(name: str, given: Indices | None, rows: int) -> Tensor:
     """The `given` row numbers as int64 on the CPU. None stands for all the rows."""
     if given is None:
-        return torch.arange(rows)
+        return torch.arange(rows, device="cpu")
     indices = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(np.array(given))
     wrong_type = indices.is_floating_point() or indices.dtype == torch.bool
     if indices.ndim != 1 or (len(indices) > 0 and wrong_type):  # an empty list arrives as floats

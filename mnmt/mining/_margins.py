@@ -7,19 +7,12 @@ import torch
 from torch import Tensor
 
 from mnmt.mining._job import Job, X, Y
+from mnmt.mining.pairs import Pairs
 from mnmt_kernels.mining import op
 from mnmt_kernels.mining.keys import NO_KEY, indices_of, make_keys, scores_of
 
 RETRIEVALS = ("max", "intersect", "fwd", "bwd")
 _PIECE_ROWS = 1 << 16  # at a time, in the steps whose temporaries take more memory than their result
-
-
-class Retrieved(NamedTuple):
-    """Usable row `src[i]` of x and usable row `tgt[i]` of y have the margin `score[i]`."""
-
-    src: Tensor
-    tgt: Tensor
-    score: Tensor
 
 
 class Proposals(NamedTuple):
@@ -39,7 +32,7 @@ def propose(job: Job, margin: str) -> Proposals:
     )
 
 
-def retrieve(proposals: Proposals, retrieval: str) -> Retrieved:
+def retrieve(proposals: Proposals, retrieval: str) -> Pairs:
     """The pairs that `retrieval` keeps: best first, and among equal scores by source and then target."""
     keys, tgt = _candidates(proposals, retrieval)
 
@@ -51,7 +44,7 @@ def retrieve(proposals: Proposals, retrieval: str) -> Retrieved:
         keep = op.one_to_one(indices_of(keys), tgt, sources=len(proposals.forward), targets=len(proposals.backward))
         keys = keys[keep]
         tgt = tgt[keep]
-    return Retrieved(src=indices_of(keys), tgt=tgt, score=scores_of(keys))
+    return Pairs(src=indices_of(keys), tgt=tgt, score=scores_of(keys))
 
 
 def _candidates(proposals: Proposals, retrieval: str) -> tuple[Tensor, Tensor]:
@@ -74,22 +67,22 @@ def _candidates(proposals: Proposals, retrieval: str) -> tuple[Tensor, Tensor]:
 
 def score(job: Job, margin: str, src: Tensor, tgt: Tensor) -> Tensor:
     """The margins of given pairs, or NaN. Each is its source's proposal, from among that one target."""
-    neighbours = make_keys(_pair_cosines(job, src, tgt), tgt)[:, None]  # [pairs, 1]
+    neighbours = make_keys(cosines(job, src, tgt), tgt)[:, None]  # [pairs, 1]
     keys = _propose(job, margin, neighbours, means=_means(job.best[X])[src], other_means=_means(job.best[Y]))
     return scores_of(keys).masked_fill(keys == NO_KEY, torch.nan)
 
 
-def _pair_cosines(job: Job, src: Tensor, tgt: Tensor) -> Tensor:
+def cosines(job: Job, src: Tensor, tgt: Tensor) -> Tensor:
     """The cosine of row `src[i]` of x with row `tgt[i]` of y."""
-    cosines = torch.empty(len(src), dtype=torch.float32)
+    result = torch.empty(len(src), dtype=torch.float32)
     step = max(1, job.scratch // (8 * job.dim))
     for start in range(0, len(src), step):
         span = slice(start, start + step)
         x = job.rows[X].select(src[span]).unit(job.device, job.scratch)
         y = job.rows[Y].select(tgt[span]).unit(job.device, job.scratch)
         same_row = torch.arange(len(x), device=job.device)[:, None]
-        cosines[span] = op.cosines(x, y, same_row)[:, 0]
-    return cosines
+        result[span] = op.cosines(x, y, same_row)[:, 0]
+    return result
 
 
 def _means(best: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class EveryRound(Settings):
     pairs: list[Pair] = Field(min_length=1)
     encoder: str | None = None  # for the first round
     pooling: Literal["mean", "max"] = "mean"
-    whiten: bool = False
+    whiten: bool = True
     k: int = Field(default=4, ge=1, le=256)
     approximate: bool = False
     fill_to: int = Field(default=0, ge=0)  # if fewer pairs pass the threshold, the best below it make up this number
@@ -29,7 +29,7 @@ class Criss(EveryRound):
     """Rounds of mining and training. A list gives a value for each round, and its last holds from there on."""
 
     rounds: int = Field(default=3, ge=1, le=100)
-    threshold: Annotated[list[NonNegativeFloat], Field(min_length=1), _ONE_OR_MORE] = [1.06]
+    threshold: Annotated[list[NonNegativeFloat | Literal["auto"]], Field(min_length=1), _ONE_OR_MORE] = ["auto"]
     max_pairs: Annotated[list[PositiveInt], _ONE_OR_MORE] = []
     # The weight of the words' margin. The embeddings' margin has the rest.
     lexical: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1), _ONE_OR_MORE] = [0.0]

@@ -9,11 +9,13 @@ from mnmt.errors import MnmtError
 
 
 def check_threshold(threshold: object) -> None:
-    """Raises unless `threshold` is None or one real number, which may be in a tensor and may not be NaN."""
+    """Raises unless `threshold` is None, "auto" or one real number, which may be in a tensor and may not be NaN."""
     if isinstance(threshold, Tensor) and threshold.numel() == 1:
         threshold = threshold.item()
-    if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
-        raise MnmtError(f"threshold must be a number, got {threshold!r}")
+    is_auto = isinstance(threshold, str) and threshold == "auto"
+    is_number = isinstance(threshold, numbers.Real) and not math.isnan(threshold)
+    if not (threshold is None or is_auto or is_number):
+        raise MnmtError(f'threshold must be a number or "auto", got {threshold!r}')
 
 
 def are_above(scores: Tensor, threshold: float | None) -> Tensor:

@@ -11,11 +11,11 @@ from forked import run_python
 from mnmt import storage
 from mnmt.criss import candidates, selection
 from mnmt.criss.record import Record
-from mnmt.criss.whitening import whitened
 from mnmt.data.corpus import Bitext
 from mnmt.data.text import read_lines, write_lines
 from mnmt.embedding.encoders import Encoder, load_encoder
 from mnmt.embedding.similarity import accuracies
+from mnmt.embedding.whitening import whitened
 from mnmt.model.folder import weights_digest
 from mnmt.world import World
 from tiny import log
@@ -60,11 +60,12 @@ def test_the_other_commands_read_and_reproduce_its_files(unbroken, tmp_path):
         unbroken / "round-1/training/model",
         "--output",
         tmp_path / "de.npy",
+        "--whiten",
         "--device=cpu",
     )
     assert np.array_equal(np.load(tmp_path / "de.npy"), np.load(second / "de.npy"))
     embeddings = "--src-embeddings", second / "en.npy", "--trg-embeddings", second / "de.npy"
-    invoke("mine", english, german, *embeddings, "--output", tmp_path / "pairs", "--device=cpu")
+    invoke("mine", english, german, *embeddings, "--output", tmp_path / "pairs", "--device=cpu", "--threshold=0")
     assert rows(tmp_path / "pairs") == rows(second / "candidates.en-de.tsv")
     invoke("evaluate", unbroken / "final", "--valid", "--json", tmp_path / "scores.json", "--device=cpu")
     scores = json.loads((tmp_path / "scores.json").read_text())["directions"]
@@ -91,7 +92,25 @@ def test_a_languages_index_serves_all_its_pairs(tmp_path, built):
         candidates.find(folder, pair, World(torch.device("cpu")), k=4, approximate=True)
     assert built == [1024, 1025, 1026]
     candidates.forget_searches(folder)
-    assert {path.suffix for path in folder.iterdir()} == {".npy", ".tsv"}
+    assert {path.suffix for path in folder.iterdir()} == {".npy", ".tsv", ".json"}
+
+
+def test_with_no_threshold_only_the_first_round_goes_below_the_estimate(unbroken):
+    first, second = (Record.load(unbroken / f"round-{number}").mined["en-de"] for number in (1, 2))
+    assert first.pairs == sum(first.histogram.counts) // 3
+    assert first.lowest < first.estimate.threshold
+    scores = [candidate.score for candidate in candidates.read(unbroken / "round-2", "en-de")]
+    assert second.pairs == max(40, sum(score > second.estimate.threshold for score in scores))
+
+
+def test_a_round_prints_its_estimate_and_finds_one_that_is_missing(text, unbroken, tmp_path, capsys):
+    until_round_1_has_mined(text, unbroken, tmp_path, "criss.threshold=0")
+    assert "estimated" not in capsys.readouterr().err
+    (tmp_path / "round-1/estimate.en-de.json").unlink()
+    until_round_1_has_mined(text, unbroken, tmp_path)
+    printed = capsys.readouterr().err
+    assert f"threshold is {candidates.read_estimate(unbroken / 'round-1', 'en-de').threshold}." in printed
+    assert rows(unbroken / "round-1/train.en-de.tsv")[-1][0] in printed
 
 
 def test_selection(tmp_path):
@@ -110,7 +129,7 @@ def test_selection(tmp_path):
 
     def kept(threshold, most, validates=False, fill_to=0):
         training = selection.Training(seed, lambda sentence: sentence != "long", not validates)
-        mined = selection.select(tmp_path, "en-de", selection.Cut(threshold, most, fill_to), training, set())
+        mined, _ = selection.select(tmp_path, "en-de", selection.Cut(threshold, most, fill_to), training, set())
         assert (mined.copies, sum(mined.histogram.counts)) == (2, 7)
         return "".join(x for x, _ in rows(tmp_path / "train.en-de.tsv")), mined.lowest
 
@@ -122,8 +141,8 @@ def test_selection(tmp_path):
 
 
 def test_pooling_and_whitening_reach_the_mining_and_the_scores_even_when_set_late(text, unbroken, tmp_path):
-    until_round_1_has_mined(text, unbroken, tmp_path)
-    until_round_1_has_mined(text, unbroken, tmp_path, "criss.pooling=max", "criss.whiten=true")
+    assert "set criss.whiten = true" in until_round_1_has_mined(text, unbroken, tmp_path, "criss.whiten=false")
+    until_round_1_has_mined(text, unbroken, tmp_path, "criss.pooling=max")
     cpu = torch.device("cpu")
     plain = load_encoder(str(unbroken / "start"), cpu, "fp32", "max", tag=None)
     sentences = {language: list(read_lines(tmp_path / f"text/{language}.txt")) for language in ("en", "de")}

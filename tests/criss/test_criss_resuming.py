@@ -48,19 +48,20 @@ def test_a_second_command_cannot_enter_a_run_that_is_going(text, tmp_path, monke
 
 def test_too_few_pairs_stop_the_run_and_its_advice_works(text, unbroken, tmp_path):
     with pytest.raises(MnmtError, match=r"(?s)round-2 mined 0 en-de pairs above 9.*#{40}.*lower criss.threshold"):
-        criss(text, tmp_path, "criss.threshold=[0, 9]")
+        criss(text, tmp_path, "criss.threshold=['auto', 9]", "criss.fill_to=0")
     assert not (tmp_path / "round-2/training").exists()
     assert not (tmp_path / "final").exists()
     before = (tmp_path / "round-2/en.npy").stat().st_mtime_ns
     with pytest.raises(MnmtError, match="round-2 mined 7 en-de pairs"):
-        criss(text, tmp_path, "criss.threshold=[0, 9]", "criss.fill_to=7", allow_changes=True)
-    assert weights_digest(criss(text, tmp_path) / "final") == weights_digest(unbroken / "final")
+        criss(text, tmp_path, "criss.threshold=['auto', 9]", "criss.fill_to=7", allow_changes=True)
+    criss(text, tmp_path, allow_changes=True)
+    assert weights_digest(tmp_path / "final") == weights_digest(unbroken / "final")
     assert (tmp_path / "round-2/en.npy").stat().st_mtime_ns == before
 
 
 def test_longer_pretraining_after_too_few_pairs_is_mined_afresh(text, unbroken, tmp_path):
     with pytest.raises(MnmtError, match="round-1 mined 0"):
-        criss(text, tmp_path, "criss.threshold=9", "stages.pretrained.updates=2")
+        criss(text, tmp_path, "criss.threshold=9", "criss.fill_to=0", "stages.pretrained.updates=2")
     criss(text, tmp_path, "criss.rounds=1", allow_changes=True)
     for name in ("round-0", "round-1"):
         assert Record.load(tmp_path / name) == Record.load(unbroken / name)
@@ -68,7 +69,7 @@ def test_longer_pretraining_after_too_few_pairs_is_mined_afresh(text, unbroken, 
 
 def test_a_start_stage_that_is_added_later_is_trained_but_not_once_the_rounds_have_begun(text, tmp_path):
     with pytest.raises(MnmtError, match="round-1 mined 0"):
-        criss(text, tmp_path, "criss.threshold=9")
+        criss(text, tmp_path, "criss.threshold=9", "criss.fill_to=0")
     stages = "pretrained = {denoising = 0.5}, %sstart = {start_from = 'pretrained'}"
     criss(text, tmp_path, f"stages={{{stages % ''}}}", "criss.rounds=1")
     assert Record.load(tmp_path / "round-1").weights != weights_digest(tmp_path / "pretrained")

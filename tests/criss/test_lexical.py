@@ -14,6 +14,7 @@ from mnmt.criss.lexical.search import Margins, search
 from mnmt.criss.lexical.words import Words
 from mnmt.data.text import read_lines, write_lines
 from mnmt.mining import score_pairs
+from mnmt.mining.ranking import no_copies
 from mnmt.world import World
 from toy_criss import criss, rows, until_round_1_has_mined
 
@@ -60,6 +61,14 @@ def test_the_hidden_translations_come_first(texts):
     assert is_true[:SHARED].mean() > 0.95
     assert len(set(found.src)) == len(set(found.tgt)) == len(found.score)
     assert (np.diff(found.score) <= 0).all()
+
+
+def test_the_estimated_threshold_ends_with_the_translations(texts):
+    found = search(*texts, 4, CPU)
+    best = found.mutual_best()
+    kept = best.score > found.estimate(best, no_copies).threshold
+    correct = (kept & (best.src == best.tgt) & (best.src < SHARED)).sum()
+    assert 2 * correct / (kept.sum() + SHARED) > 0.9
 
 
 def test_torchs_default_dtype_changes_nothing(texts):
@@ -133,7 +142,7 @@ def test_words_lose_case_accents_and_endings_but_no_digit_or_vowel_sign():
 
 
 def test_only_mutually_best_pairs_stay():
-    found = Margins(np.array([0, 0, 1, 2, 3]), np.array([0, 1, 1, 2, 3]), np.array([1.5, 1.4, 1.3, np.nan, 2]))
+    found = Margins(np.array([0, 0, 1, 2, 3]), np.array([0, 1, 1, 2, 3]), *[np.array([1.5, 1.4, 1.3, np.nan, 2])] * 2)
     assert found.mutual_best().src.tolist()[:2] == [3, 0]
     assert 1 not in found.mutual_best().src
 
@@ -160,7 +169,7 @@ def test_a_weight_blends_the_margins_and_the_ranks_take_turns(texts, tmp_path):
             return condition
 
     candidates.find_by_words(folder, ["en-fr", "en-ru"], SecondRank(CPU, rank=1, size=2), k=3, weight=0.75)
-    by_words = {(i, j): score for i, j, score in zip(*search(x, y, 3, CPU), strict=True)}
+    by_words = {(i, j): score for i, j, score, _ in zip(*search(x, y, 3, CPU), strict=True)}
     found = list(candidates.read(folder, "en-ru"))
     src = [x.index(each.source) for each in found]
     tgt = [y.index(each.target) for each in found]

@@ -38,6 +38,7 @@ with mock.patch.object(Exact, "run", counted):
 wanted = as_dict(mine(x, y, **alone))
 assert as_dict(pairs) == wanted
 assert {task % 2 for task in started} == {rank}
+assert as_dict(mine(x, y, threshold="auto", **shared)) == as_dict(mine(x, y, threshold="auto", **alone))
 assert as_dict(mine(x[:1], y[:1], **shared)) == as_dict(mine(x[:1], y[:1], **alone))  # one rank has no task
 
 with (

@@ -32,11 +32,15 @@ def test_an_embedding_pools_the_states_of_the_tagged_sentence(pooling, pool, tag
     assert row == pytest.approx(pool(states("Der Hund schläft.", language), axis=0), abs=1e-5)
 
 
-def test_a_long_line_is_embedded_by_its_start():
-    line = "Der Hund " * 30 + "schläft " * 30
-    with pytest.warns(UserWarning, match="more than 40 pieces"):
-        (row,) = load_encoder(str(MODEL), CPU, "fp32", "mean", None).encode([line])
-    assert row == pytest.approx(states(line, "en").mean(0), abs=1e-5)
+@pytest.mark.parametrize(("pooling", "pool"), [("mean", np.mean), ("max", np.max)])
+def test_all_of_a_long_line_counts(pooling, pool):
+    """Each half nearly fills the model's 40 pieces."""
+    vocabulary = Model.load(MODEL).vocabulary
+    first, second = (len(pieces) for pieces in vocabulary.encode(["Hund", "Katze"]))
+    pieces = first * second * (40 // (first * second))
+    halves = [" ".join(["Hund"] * (pieces // first)), " ".join(["Katze"] * (pieces // second))]
+    rows = load_encoder(str(MODEL), CPU, "fp32", pooling, None).encode([halves[0], " ".join(halves), halves[1]])
+    assert rows[1] == pytest.approx(pool(rows[[0, 2]], axis=0), abs=1e-5)
 
 
 def test_each_direction_has_its_own_accuracy_and_a_repeat_counts():

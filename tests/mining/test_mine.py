@@ -92,6 +92,16 @@ def test_a_ratio_of_zero_to_zero_is_no_pair(miner):
     assert len(mine(*torch.eye(4).split(2), **miner)) == 0
 
 
+def test_a_ratio_to_a_mean_that_is_not_positive_is_no_pair(miner):
+    """x's mean is 1/6, so its means with the rows of y are about 0.48, −0.07 and 0.08."""
+    x, y = torch.tensor([[1.0, 0, 0]]), torch.tensor([[0.8, 0.6, 0], [-0.3, 0, 0.95], [0, 1, 0]])
+    for retrieval in ("max", "intersect", "fwd"):
+        assert as_dict(mine(x, y, retrieval=retrieval, **miner)) == pytest.approx({(0, 0): 1.656}, abs=1e-3)
+    assert list(as_dict(mine(x, y, retrieval="bwd", **miner))) == [(0, 0), (0, 2)]
+    assert score_pairs(x, y, src=[0, 0, 0], tgt=[0, 1, 2], **miner).isnan().tolist() == [False, True, False]
+    assert len(mine(x, -x, **miner)) == 0
+
+
 @pytest.mark.parametrize("retrieval", ["max", "intersect", "fwd", "bwd"])
 def test_the_threshold_applies_to_every_retrieval(retrieval):
     x, y = embeddings(50, 50, 16)
@@ -176,6 +186,7 @@ ROWS = torch.ones(3, 4)
         (lambda: mine(ROWS, ROWS, margin="cosine"), "margin must be one of ratio, distance, absolute; got 'cosine'"),
         (lambda: mine(ROWS, ROWS, retrieval="all"), "retrieval must be one of"),
         (lambda: mine(ROWS, ROWS, threshold=float("nan")), "threshold must be a number"),
+        (lambda: mine(ROWS, ROWS, threshold="best"), 'a number or "auto", got .best.'),
         (lambda: mine(ROWS, torch.ones(3, 5)), "4 and 5 dimensions"),
         (lambda: mine(ROWS.long(), ROWS), r"x must be a \[rows, dim\] matrix of floats, got \[3, 4\] torch.int64"),
         (lambda: mine(ROWS, ROWS[0]), r"y must be .* got \[4\]"),

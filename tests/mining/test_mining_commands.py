@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import signal
 import string
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 import margins
 from mnmt import MnmtError
 from mnmt.bitext import lines as stored_lines
+from mnmt.bitext import mine as mine_command
 from mnmt.bitext import output
 from mnmt.cli.main import app, main
 from mnmt.data.toy import write_toy_corpus
@@ -24,8 +26,9 @@ from mnmt.mining._exact import Exact
 from tiny import MNMT, TWO_RANKS, log, run, train_arguments
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"
-LASER = ["mine", "src", "trg", "--src-embeddings", "src.bin", "--trg-embeddings", "trg.bin", "--dim", "16"]
-LASER += ["--src-lang", "de", "--trg-lang", "en", "--output", "out"]
+ESTIMATING = ["mine", "src", "trg", "--src-embeddings", "src.bin", "--trg-embeddings", "trg.bin", "--dim", "16"]
+ESTIMATING += ["--src-lang", "de", "--trg-lang", "en", "--output", "out"]
+LASER = [*ESTIMATING, "--threshold", "0"]
 
 
 def invoke(*arguments):
@@ -97,14 +100,58 @@ def test_search_counts_a_repeat_of_the_right_sentence_as_right():
         assert "errors: 1=33.33%" in invoke(*LASER, "--mode", "search", "--margin", "absolute", *flags)
 
 
-def test_only_max_retrieval_has_a_threshold_by_default():
-    write("src", ["s0"])
-    write("trg", ["t0"])
-    np.ones(16, "<f4").tofile("src.bin")
-    (-np.ones(16, "<f4")).tofile("trg.bin")
-    for retrieval, wanted in (("max", {}), ("fwd", {(0, 0): -1})):
-        invoke(*LASER, "--margin", "absolute", "--retrieval", retrieval)
-        assert pairs() == pytest.approx(wanted)
+@pytest.fixture
+def _crawled():
+    """Of 300 lines, 100 are translations. Each text then has a copyright line, and its first line four times more."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, 301, 64)).astype("<f4")
+    y[:100] = x[:100] + 0.7 * y[:100]
+    y[300] = x[300]
+    for name, rows in (("src", x), ("trg", y)):
+        write(name, [*(f"{name[0]}{i}" for i in range(300)), "© 2024", *[f"{name[0]}0"] * 4])
+        np.save(f"{name}.npy", rows[[*range(301), 0, 0, 0, 0]])
+        Path(f"{name}.npy").rename(f"{name}.bin")
+
+
+@pytest.mark.usefixtures("_crawled")
+@pytest.mark.parametrize("mode", ["mine", "filter"])
+def test_with_no_flags_only_translations_are_written_and_the_threshold_can_be_given_back(mode):
+    printed = invoke(*ESTIMATING, "--mode", mode)
+    written = table()
+    assert len(written) == len(pairs())
+    assert len(pairs().keys() ^ {(i, i) for i in range(100)}) <= 2
+    assert pairs()[0, 0] > 1.5
+    assert "1 as untranslated copies" in printed
+
+    threshold, precision = re.search(
+        r"threshold is ([\d.]+)\. The expected precision above it is (\d+)%", printed
+    ).groups()
+    assert int(precision) > 95
+    shown = [float(score) for score in re.findall(r"^ +([\d.]+)  s\d+\n +t\d+$", printed, re.MULTILINE)]
+    assert [score > float(threshold) for score in shown] == [True] * 3 + [False] * 3
+    assert shown[2] == pytest.approx(min(pairs().values()), abs=1e-3)
+    for given in (threshold, "auto"):
+        assert ("estimated" in invoke(*ESTIMATING, "--mode", mode, "--threshold", given)) == (given == "auto")
+        assert table() == written
+
+
+@pytest.mark.usefixtures("_crawled")
+def test_copies_and_repeats_stay_if_asked_and_in_score_and_search():
+    invoke(*ESTIMATING, "--keep-copies")
+    assert table()[0][1:] == ["© 2024", "© 2024"]
+    for flags in (["score"], ["search"], ["filter", "--keep-copies", "--no-unify", "--threshold=-inf"]):
+        invoke(*ESTIMATING, "--mode", *flags)
+        assert len(table()) == 305
+    assert float(table()[0][0]) == pytest.approx(1)  # its repeats are all of its neighbours
+
+
+def test_the_pairs_that_are_shown_cannot_drive_the_terminal():
+    write("src", [f"\x1b]0;{i}\x07[red]" + "x" * 200 for i in range(20)])
+    printed = invoke(*ESTIMATING)
+    assert "too few for an expected precision" in printed
+    assert "[red]" in printed
+    assert not {"\x1b", "\x07"} & set(printed)
+    assert "x" * 200 not in printed
 
 
 def test_embeddings_may_lack_the_rows_of_blank_lines(sides):
@@ -298,7 +345,7 @@ def test_float32_read_as_twice_as_many_float16_is_refused():
         invoke(*LASER, "--dim", "1024", "--fp16")
 
 
-@pytest.mark.parametrize("command", [["embed", "src"], ["mine", "src", "trg"]])
+@pytest.mark.parametrize("command", [["embed", "src"], ["mine", "src", "trg", "--threshold", 0]])
 def test_no_output_replaces_the_encoder_or_the_text(command):
     model = shutil.copytree(MODEL, "model")
     for taken in ("model/vocabulary.model", "src"):
@@ -397,7 +444,8 @@ def _dirty():
     ],
 )
 def test_each_cleaning_rule_leaves_out_its_pair(mode, fault, flags, counted):
-    printed = invoke(*LASER, "--mode", mode, "--margin", "absolute", *flags)
+    keeps_copies = [] if fault == "copies" else ["--keep-copies"]
+    printed = invoke(*LASER, "--mode", mode, "--margin", "absolute", *flags, *keeps_copies)
     assert [tuple(line[1:]) for line in table()] == [pair for name, pair in DIRTY.items() if name != fault]
     assert f"left out {counted}" in printed
 
@@ -421,7 +469,7 @@ def test_filter_keeps_the_aligned_pairs_above_the_threshold_in_their_order():
     invoke(*LASER, "--mode", "filter", "--threshold", threshold)
     assert table() == [line for line in scored if float(np.float32(line[0])) > threshold]
     assert len(table()) == 9
-    invoke(*LASER, "--mode", "filter", "--retrieval", "fwd")  # no threshold at all
+    invoke(*LASER, "--mode", "filter", "--threshold=-inf")
     assert table() == scored[:1] + scored[2:]
 
 
@@ -445,6 +493,9 @@ def test_filter_keeps_the_aligned_pairs_above_the_threshold_in_their_order():
         (["--max-ratio", "inf"], "--max-ratio.*finite"),
         (["--src-column", "0"], "--src-column counts from 1"),
         (["--src-column", "1", "--ids"], "--src-column is for a UTF-8 table"),
+        (["--no-unify", "--unify-ignoring", "digits"], "give one of them"),
+        (["--keep-copies", "--clean", "copies"], "give one of them"),
+        (["--whiten"], "mnmt embed --whiten"),
         (["--probes", "3"], "a setting of --approximate"),
         (["--work", "out"], "would take the place of the output"),
         (["--work", "trg"], "trg is a file, where a folder is needed"),
@@ -537,7 +588,7 @@ def test_a_sentences_embedding_does_not_depend_on_its_neighbours(toy, pooling):
 def test_mining_text_is_embedding_and_then_mining_and_work_is_kept(toy, monkeypatch):
     for language in ("de", "en"):
         invoke("embed", f"test.{language}", "--encoder", MODEL, "--output", f"{language}.npy")
-    command = ["mine", "test.de", "test.en", "--output", "out", "--retrieval", "fwd"]
+    command = ["mine", "test.de", "test.en", "--output", "out", "--retrieval", "fwd", "--threshold", 0]
     invoke(*command, "--src-embeddings", "de.npy", "--trg-embeddings", "en.npy")
     wanted = table()
     assert len(wanted) == 30
@@ -547,8 +598,30 @@ def test_mining_text_is_embedding_and_then_mining_and_work_is_kept(toy, monkeypa
         monkeypatch.setattr(Encoder, "write", None)
 
 
+def test_our_own_model_is_whitened_unless_a_threshold_was_chosen_without(toy, monkeypatch):
+    monkeypatch.setattr(mine_command, "_FEWEST_TO_WHITEN", 30)
+    command = ["mine", "test.de", "test.en", "--encoder", MODEL, "--output", "out", "--work", "work"]
+    (threshold,) = re.findall(r"threshold is ([\d.]+)\. .* give --threshold and --whiten", invoke(*command))
+    wanted = table()
+    invoke(*command, "--threshold", threshold, "--whiten")
+    assert table() == wanted
+
+    scores = {}
+    for flags in ((), ("--whiten",)):
+        for language in ("de", "en"):
+            invoke("embed", f"test.{language}", "--encoder", MODEL, "--output", f"{language}.npy", *flags)
+        invoke(*command, "--threshold", 0, "--src-embeddings", "de.npy", "--trg-embeddings", "en.npy")
+        scores[flags] = table()
+        invoke(*command, "--threshold", 0, *flags)
+        assert table() == scores[flags]
+    assert scores[()] != scores["--whiten",]
+    write("one", ["Hund"])
+    with pytest.raises(MnmtError, match="whitening needs two or more sentences"):
+        invoke("embed", "one", "--encoder", MODEL, "--output", "one.npy", "--whiten")
+
+
 def test_a_work_folder_never_gives_the_embeddings_of_other_settings_or_text(toy):
-    command = ["mine", "test.de", "test.en", "--encoder", MODEL, "--output", "out"]
+    command = ["mine", "test.de", "test.en", "--encoder", MODEL, "--output", "out", "--threshold", 0]
     invoke(*command, "--work", "work")
     for flags, lines in ((["--pooling", "max"], toy), ([], toy[::-1])):
         write("test.de", lines)
@@ -559,12 +632,13 @@ def test_a_work_folder_never_gives_the_embeddings_of_other_settings_or_text(toy)
 
 
 def test_two_ranks_write_one_ranks_file(toy):
-    command = ["mine", "test.de", "test.en", "--encoder", MODEL, "--device", "cpu", "--output"]
+    command = ["mine", "test.de", "test.en", "--encoder", MODEL, "--whiten", "--device", "cpu", "--output"]
     invoke(*command, "alone")
     result = run(*TWO_RANKS, *MNMT[1:], *command, "out")
     assert result.returncode == 0, result.stderr.decode()
     alone = [line.split("\t") for line in Path("alone").read_text(encoding="utf-8").splitlines()]
     assert [line[1:] for line in table()] == [line[1:] for line in alone]
+    assert result.stderr.decode().count("The estimated threshold") == 1
 
 
 def test_a_sentence_transformers_model_and_no_pickle(toy):

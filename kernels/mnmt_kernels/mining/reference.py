@@ -49,7 +49,8 @@ def proposals(margin: str, best: Tensor, means: Tensor, other_means: Tensor) -> 
     cosine = scores_of(best)
     index = indices_of(best)
     usual = (means[:, None] + other_means[index]) * 0.5
-    score = {"ratio": cosine / usual, "distance": cosine - usual, "absolute": cosine}[margin]
+    ratio = torch.where(usual > 0, cosine / usual, torch.nan)  # a negative mean would rank the cosines backwards
+    score = {"ratio": ratio, "distance": cosine - usual, "absolute": cosine}[margin]
     missing = (best == NO_KEY) | score.isnan()
     return make_keys(score, index).masked_fill(missing, NO_KEY).amax(1)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mnmt.embedding.encoders import Encoder
+from mnmt.errors import MnmtError
 
 _POWER = 0.25
 _FLOOR = 1e-3  # of the mean variance; a layer norm leaves one direction with none
@@ -19,6 +20,8 @@ _FLOOR = 1e-3  # of the mean variance; a layer norm leaves one direction with no
 
 def whitened(encoder: Encoder, lines: Sequence[str]) -> Encoder:
     """The statistics come from an even sample of these lines, which are in the encoder's language."""
+    if len(lines) < 2:
+        raise MnmtError(f"whitening needs two or more sentences, and a text has {len(lines)}")
     count = min(len(lines), max(4096, 16 * encoder.dim))
     places = np.linspace(0, len(lines), count, endpoint=False, dtype=int)
     sample = encoder.encode([lines[i] for i in places]).astype(np.float64)  # [count, dim]
