@@ -12,7 +12,7 @@ from mnmt_kernels.mining import op
 from mnmt_kernels.mining.keys import NO_KEY, indices_of, make_keys, scores_of
 
 RETRIEVALS = ("max", "intersect", "fwd", "bwd")
-_PIECE_ROWS = 1 << 16  # at a time, in the steps whose temporaries take more memory than their result
+PIECE_ROWS = 1 << 16  # at a time, in the steps whose temporaries take more memory than their result
 
 
 class Proposals(NamedTuple):
@@ -60,7 +60,7 @@ def _candidates(proposals: Proposals, retrieval: str) -> tuple[Tensor, Tensor]:
         targets = targets[:0]
     if retrieval == "bwd":
         sources = sources[:0]
-    forward_keys = (make_keys(scores_of(forward[some]), some) for some in sources.split(_PIECE_ROWS))
+    forward_keys = (make_keys(scores_of(forward[some]), some) for some in sources.split(PIECE_ROWS))
     keys = torch.cat([*forward_keys, backward[targets]])
     return keys, torch.cat([indices_of(forward[sources]), targets])
 
@@ -87,7 +87,7 @@ def cosines(job: Job, src: Tensor, tgt: Tensor) -> Tensor:
 
 def _means(best: Tensor) -> Tensor:
     """Each row's mean cosine to the neighbours that it has."""
-    return torch.cat([_means_of_piece(piece) for piece in best.split(_PIECE_ROWS)])
+    return torch.cat([_means_of_piece(piece) for piece in best.split(PIECE_ROWS)])
 
 
 def _means_of_piece(best: Tensor) -> Tensor:

@@ -111,8 +111,10 @@ def _near(job: Job) -> tuple[Tensor, Tensor]:
 
     def cosines(best: Tensor) -> Tensor:
         near = torch.empty(len(best), NEIGHBOURS, dtype=torch.float32)
-        for place, keys in enumerate(best.T[:NEIGHBOURS]):  # a column at a time, for the temporaries' sake
-            near[:, place] = scores_of(keys).masked_fill(keys == NO_KEY, torch.nan)
+        for keys, own in zip(
+            best[:, :NEIGHBOURS].split(_margins.PIECE_ROWS), near.split(_margins.PIECE_ROWS), strict=True
+        ):
+            own.copy_(scores_of(keys).masked_fill(keys == NO_KEY, torch.nan))
         return near
 
     return cosines(job.best[X]), cosines(job.best[Y])

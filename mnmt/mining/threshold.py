@@ -9,12 +9,12 @@ The constants were chosen on Multi30k and on random vectors. bench/mine_threshol
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 NEIGHBOURS = 4  # of each sentence that the estimate looks at, whatever k the scores have
 _SAMPLE = 1 << 16  # the most pairs that it looks at
@@ -70,7 +70,9 @@ def of_mined(scores: Floats, cosines: Floats, x_near: Floats, y_near: Floats) ->
     decoys = _Closeness.of(runners_up[has_one], x_near[has_one, 1:], y_near[has_one, 1:])
     are_few = len(decoys.cosine) < _FEWEST
     truth = _beat_every_decoy(pairs, decoys) if are_few else _probabilities(pairs.features(), decoys.features())
-    return _best_cut(scores, truth.cumsum(), are_few=are_few)
+    # How many pairs stand out is judged in the order of the ratio, since another margin may rank them less surely.
+    by_ratio = truth[np.argsort(-pairs.features()[:, 0], kind="stable")]
+    return _best_cut(scores, truth.cumsum(), _are_precise(by_ratio.cumsum(), are_few=are_few), are_few=are_few)
 
 
 def of_aligned(scores: Floats, decoys: Floats) -> Estimate:
@@ -81,14 +83,20 @@ def of_aligned(scores: Floats, decoys: Floats) -> Estimate:
     if len(decoys) > 0:
         false = min(len(scores), np.count_nonzero(scores <= np.quantile(decoys, _ONLY_FALSE)) / _ONLY_FALSE)
         correct -= false * (1 - np.searchsorted(decoys, scores) / len(decoys))
-    return _best_cut(scores, correct, are_few=min(len(scores), len(decoys)) < _FEWEST)
+    are_few = min(len(scores), len(decoys)) < _FEWEST
+    return _best_cut(scores, correct, _are_precise(correct, are_few=are_few), are_few=are_few)
 
 
-def _best_cut(scores: Floats, correct: Floats, *, are_few: bool) -> Estimate:
-    """The one with the best F1, if `correct[i]` of the descending `scores` up to place i are of translations."""
-    kept = np.arange(1, len(scores) + 1)
+def _are_precise(correct: Floats, *, are_few: bool) -> NDArray[np.bool_]:
+    """Whether each cut is surely precise enough, if `correct[i]` of the pairs up to place i are translations."""
+    kept = np.arange(1, len(correct) + 1)
     doubt = 0 if are_few else np.sqrt(kept * _PRECISION * (1 - _PRECISION))  # a standard error of the count
-    is_precise = correct - doubt > _PRECISION * kept
+    return correct - doubt > _PRECISION * kept
+
+
+def _best_cut(scores: Floats, correct: Floats, is_precise: NDArray[np.bool_], *, are_few: bool) -> Estimate:
+    """Of the precise cuts of the descending `scores`, the one with the best expected F1."""
+    kept = np.arange(1, len(scores) + 1)
     can_cut = np.diff(scores, append=-np.inf) < 0  # no threshold parts equal scores
     f1 = np.where(is_precise & can_cut, 2 * correct / (kept + correct.max(initial=0)), 0)
     cut = int(np.append(0, f1).argmax())
@@ -105,16 +113,16 @@ def _beat_every_decoy(pairs: _Closeness, decoys: _Closeness) -> Floats:
 class _Group(NamedTuple):
     """A Gaussian over the features, and how many pairs it stands for."""
 
-    count: float
+    size: float
     mean: Floats  # [2]
     covariance: Floats  # [2, 2]
 
     @classmethod
     def of(cls, features: Floats, weights: Floats) -> "_Group":
-        count = weights.sum()
-        mean = weights @ features / count
+        size = weights.sum()
+        mean = weights @ features / size
         centred = features - mean
-        return cls(count, mean, (centred.T * weights) @ centred / count + _LEAST_VARIANCE * np.eye(2))
+        return cls(size, mean, (centred.T * weights) @ centred / size + _LEAST_VARIANCE * np.eye(2))
 
     @property
     def deviation(self) -> float:
@@ -126,17 +134,17 @@ class _Group(NamedTuple):
         return self._replace(mean=self.mean + deviations * self.covariance[0] / self.deviation)
 
     def drawn_to(self, other: "_Group") -> "_Group":
-        """The mean and covariance of both groups together, with this one's count."""
-        share = other.count / (self.count + other.count)
+        """The mean and covariance of both groups together, with this one's size."""
+        share = other.size / (self.size + other.size)
         step = other.mean - self.mean
         covariance = (1 - share) * self.covariance + share * other.covariance
-        return _Group(self.count, self.mean + share * step, covariance + share * (1 - share) * np.outer(step, step))
+        return _Group(self.size, self.mean + share * step, covariance + share * (1 - share) * np.outer(step, step))
 
     def log_density(self, features: Floats) -> Floats:
-        """Times the count, and up to a constant."""
+        """Times the size, and up to a constant."""
         centred = features - self.mean
         distances = (centred @ np.linalg.inv(self.covariance) * centred).sum(1)
-        return math.log(self.count) - (distances + np.linalg.slogdet(self.covariance)[1]) / 2
+        return math.log(self.size) - (distances + np.linalg.slogdet(self.covariance)[1]) / 2
 
 
 def _probabilities(features: Floats, decoy_features: Floats) -> Floats:
@@ -153,7 +161,7 @@ def _probabilities(features: Floats, decoy_features: Floats) -> Floats:
         true = _Group.of(features, truth)
         true = true.drawn_to(_Group(_SPREAD_WEIGHT, true.mean, chance.covariance))
         true.mean[0] = max(true.mean[0], chance.mean[0] + _APART * chance.deviation)
-        in_tail = math.log(tail * chance.count / len(features)) + chance.raised(2).log_density(features)
+        in_tail = math.log(tail * chance.size / len(features)) + chance.raised(2).log_density(features)
         log_odds = true.log_density(features) - np.logaddexp(chance.log_density(features), in_tail)
         truth = 1 / (1 + np.exp(-log_odds.clip(-20, 20)))  # never 0 or 1, so neither group is ever empty
     return truth

@@ -13,10 +13,11 @@ from mnmt.data import cleaning
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.toy import write_toy_corpus
 from mnmt.embedding import picture
+from mnmt.mining import threshold
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"
-#: What the tiny model needs in place of the page's words. It is 16 wide, and its margins are all near 1.
-STAND_INS = {"sentence-transformers/LaBSE": "runs/multi30k/final", "768": "16", "1.2": "0.5", "1.0": "0.5", "\\\n": ""}
+#: What the tiny model needs in place of the page's words. It is 16 wide.
+STAND_INS = {"sentence-transformers/LaBSE": "runs/multi30k/final", "768": "16", "\\\n": ""}
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +30,8 @@ def _readers_files(tmp_path, monkeypatch):
     write_lines(Path("sample.gold"), ["de0\ten0"], "utf-8")
     for stage in ("control", "final"):
         shutil.copytree(MODEL, f"runs/multi30k/{stage}")
+    # The tiny model aligns nothing, so an estimate would keep nothing.
+    monkeypatch.setattr(threshold, "_threshold_after", lambda scores, kept: 0.5)
     # These two take seconds, and have their own tests.
     monkeypatch.setattr(picture, "draw", lambda path, panels: path.write_text(str(list(panels))))
     monkeypatch.setattr(cleaning, "is_clearly_not", lambda sentence, language: False)
