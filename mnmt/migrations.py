@@ -130,6 +130,8 @@ def _text_2(manifest: Table, path: Path) -> Table:
 
 
 def _round_2(record: Table, path: Path) -> Table:
+    if record["scoring"]:
+        record["scoring"]["split_sentences"] = False
     if not record["settings"]:  # round 0
         return record
     defaults = {"fill_to": 0, "warm_start": False, "lexical": 0.0, "training": _STAGE}

@@ -34,13 +34,14 @@ def rows(kind: type[Settings], prefix: str, seen: set[type]) -> Iterator[str]:
     for name, field in kind.model_fields.items():
         parts = list(leaves(field.annotation))
         table = next((each for each in parts if isinstance(each, type) and issubclass(each, Settings)), None)
-        if field.description:
+        owners = [base for base in kind.__mro__ if name in getattr(base, "model_fields", ())]
+        if meaning := next(filter(None, (base.model_fields[name].description for base in owners)), None):
             is_plain = not (table or field.is_required() or field.default is None)
             values = [field.default] if is_plain else []
             if typing.get_origin(field.annotation) is typing.Literal:
                 values += [each for each in parts if each != field.default]
             shown = " or ".join(f"`{json.dumps(value, default=str)}`" for value in values)
-            yield f"| `{prefix}{name}` | {shown} | {field.description} |\n"
+            yield f"| `{prefix}{name}` | {shown} | {meaning} |\n"
         elif table is None:
             raise SystemExit(f"{kind.__name__}.{name} needs a docstring")
         if table and table not in seen:
@@ -50,8 +51,8 @@ def rows(kind: type[Settings], prefix: str, seen: set[type]) -> Iterator[str]:
 
 def main() -> None:
     old = PAGE.read_text(encoding="utf-8")
-    table = "".join(rows(Recipe, "", set()))
-    new = f"{old.partition(HEADING)[0]}{HEADING}\n| Key | Default, or other values | Meaning |\n| --- | --- | --- |\n{table}"
+    table = "| Key | Default, or other values | Meaning |\n| --- | --- | --- |\n" + "".join(rows(Recipe, "", set()))
+    new = f"{old.partition(HEADING)[0]}{HEADING}\n{table}"
     if "--check" not in sys.argv:
         PAGE.write_text(new, encoding="utf-8")
     elif new != old:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mnmt.bitext.corpus import Corpus
-from mnmt.data.text import read_encoded_lines
+from mnmt.data.text import read_lines
 from mnmt.errors import MnmtError
 from mnmt.mining import Pairs
 
@@ -52,7 +52,7 @@ def read_gold(path: Path, encoding: str, source: Corpus, target: Corpus) -> Gold
     gold = set()
     source_lines = _lines_by_id(source)
     target_lines = _lines_by_id(target)
-    for number, line in enumerate(read_encoded_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if not line.strip():
             continue
         names = [name.strip() for name in line.strip().split("\t")]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mnmt.bitext.corpus import Corpus
+from mnmt.data.formats.quoting import scored_row
 from mnmt.data.spaces import BREAKS
 from mnmt.mining import Pairs
 
@@ -24,7 +25,7 @@ def scored_pairs(pairs: Pairs, source: Corpus, target: Corpus, *, ids: bool, enc
     sources = _cells(source, pairs.src, ids=ids, encoding=encoding)
     targets = _cells(target, pairs.tgt, ids=ids, encoding=encoding)
     for score, left, right in zip(pairs.score.numpy(), sources, targets, strict=True):
-        yield f"{score!s}\t{left}\t{right}"  # the shortest digits that give the float32 back
+        yield scored_row(str(score), left, right)  # the shortest digits that give the float32 back
 
 
 def best_targets(found: Tensor, target: Corpus, *, ids: bool, encoding: str) -> Iterator[str]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mnmt.data.formats.reader import read_sentences
-from mnmt.data.text import read_encoded_lines, suffix_of
+from mnmt.data.formats.layout import Layout
+from mnmt.data.formats.reader import read_rows, read_sentences
+from mnmt.data.text import read_lines
 from mnmt.errors import MnmtError
 
 
@@ -29,6 +30,7 @@ class TextFile:
     language: str | None = None  # which to take from a file of several
     column: str | None = None  # a name, or a number from 1
     column_flag: str = "--column"  # for messages
+    beside: "TextFile | None" = None  # another column of the same table
 
     def lines(self) -> Iterator[Line]:
         """Reads the file once, so it may be a pipe."""
@@ -48,17 +50,27 @@ class TextFile:
         if with_tabs == sentences > 1:
             advice = f"if an ID comes before it, give --ids, and if it is a table, give {self.column_flag}"
             warnings.warn(f"every line of {self.path} has a tab; {advice}", stacklevel=1)
-        elif suffix_of(self.path) in (".csv", ".json"):  # the reader has warned, but in a recipe's terms
-            warnings.warn(f"to read one column or field of {self.path}, give {self.column_flag}", stacklevel=1)
+
+    def with_other_side(self, other: "TextFile") -> "TextFile":
+        """For the two sides of a bitext, which may be columns of one table."""
+        is_shared = self.path.is_file() and other.path.is_file() and self.path.samefile(other.path)
+        return dataclasses.replace(self, beside=other) if is_shared else self
 
     def _texts(self) -> Iterator[str]:
         if self.ids or not _is_utf8(self.encoding):
             if self.column is not None:
                 raise MnmtError(f"{self.column_flag} is for a UTF-8 table, so it goes with no IDs and no --encoding")
-            yield from read_encoded_lines(self.path, self.encoding)
+            yield from read_lines(self.path, self.encoding)
             return
         try:
-            yield from read_sentences(self.path, self.language or "", self._column())
+            column = self._column()
+            other = self.beside and self.beside._column()
+            if self.beside and isinstance(column, int) and isinstance(other, int):
+                # Both at once, so that the two cannot differ on whether there is a header.
+                languages = [self.language or "", self.beside.language or ""]
+                yield from (row[0] for row in read_rows(self.path, languages, Layout(columns=(column, other))))
+            else:
+                yield from read_sentences(self.path, self.language or "", column)
         except MnmtError as error:
             raise MnmtError(f"{error}{self._in_our_terms(str(error))}") from None
 

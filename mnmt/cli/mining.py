@@ -139,7 +139,7 @@ def mine(
         rules["copies"] = not keep_copies
     request = Request(
         inputs=Inputs(
-            texts=(source, target),
+            texts=(source.with_other_side(target), target.with_other_side(source)),
             embeddings=(src_embeddings, trg_embeddings),
             dim=dim,
             fp16=fp16,

@@ -14,6 +14,7 @@ from mnmt.bitext.filters import copies_among
 from mnmt.bitext.lines import Lines, Numbers
 from mnmt.criss.lexical.search import search
 from mnmt.criss.text import sentences_file
+from mnmt.data.formats.quoting import scored_row
 from mnmt.data.text import read_lines, write_lines
 from mnmt.embedding.encoders import Encoder
 from mnmt.embedding.whitening import whitened
@@ -129,7 +130,7 @@ def _write(folder: Path, pair: str, estimate: Estimate, *, src: Numbers, tgt: Nu
     sources = _sentences(folder, source).select(src)
     targets = _sentences(folder, target).select(tgt)
     rows = zip(score.astype(np.float32), sources, targets, strict=True)
-    lines = (f"{score!s}\t{left}\t{right}" for score, left, right in rows if np.isfinite(score))
+    lines = (scored_row(str(score), left, right) for score, left, right in rows if np.isfinite(score))
     write_lines(file_of(folder, pair), lines, "utf-8")
 
 

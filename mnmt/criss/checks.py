@@ -11,8 +11,8 @@ from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError, import_extra
 from mnmt.settings import changes, validate
 from mnmt.terminal import console
-from mnmt.training import run_folder
 from mnmt.training.adam import check_apex
+from mnmt.training.folder import HARMLESS
 
 
 def check_languages(plan: Plan) -> None:
@@ -37,7 +37,7 @@ def refuse_late_stages(plan: Plan) -> None:
     """No stage may be added once the first round has its pairs."""
     if plan.record(1).mined is None:
         return
-    known = run_folder.read_recipe(plan.out).stages
+    known = plan.run.recipe().stages
     for name in plan.recipe.stages:
         if name not in known:
             raise MnmtError(f"stages.{name} is new, but the rounds have begun; remove their folders to train it")
@@ -80,7 +80,7 @@ def _check_mined_round(plan: Plan, number: int, allow_changes: bool) -> None:
     record = plan.record(number)
     origin = plan.folder(number) / FILE_NAME
     stored = validate(RoundSettings, record.settings, origin)
-    changed = changes(stored, plan.settings(number), origin, path="criss", free={"training": run_folder.HARMLESS})
+    changed = changes(stored, plan.settings(number), origin, path="criss", free={"training": HARMLESS})
     if changed and not allow_changes:
         raise MnmtError(
             f"round {number} in {plan.out} has other settings. Changed: {'; '.join(changed)}. Choose another "

@@ -11,13 +11,12 @@ from mnmt.criss import checks, mining, report, scoring, text
 from mnmt.criss.plan import Plan
 from mnmt.criss.record import FILE_NAME, Record, Scoring
 from mnmt.data.corpus import find_bitexts
-from mnmt.data.prepare import prepare_data
-from mnmt.data.vocabulary import Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.model.folder import Model, weights_digest
 from mnmt.settings import changes
 from mnmt.terminal import console
-from mnmt.training import run, run_folder
+from mnmt.training import defaults, run
+from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe
 
 _COPY = ".copy"  # marks a `start` that is no stage's own folder
@@ -32,13 +31,13 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> st
         raise MnmtError("this recipe has no [criss]; add it, or run the recipe with `mnmt train`")
     with world.join(device) as processes, contextlib.ExitStack() as locks:
         with processes.together():
-            plan = Plan(run.with_initial_shape(recipe), recipe.criss, out.absolute())
+            plan = Plan(defaults.from_models(recipe), out.absolute())
         loop = _Loop(plan, processes, allow_changes)
         processes.lead(lambda: loop.begin(locks))
         if loop.read(1).mined is None:
             loop.train_start()
         processes.lead(lambda: loop.score(0))
-        for number in range(1, recipe.criss.rounds + 1):
+        for number in range(1, plan.criss.rounds + 1):
             if loop.read(number).mined is None:
                 mining.mine_round(plan, number, processes)
             if loop.read(number).scores is None:
@@ -65,14 +64,14 @@ class _Loop:
         """Claims the folder, copies the text into it, and checks all that can be checked."""
         plan = self.plan
         checks.check_languages(plan)
-        run_folder.claim(plan.recipe, plan.out)
-        run_folder.check_same_run(plan.recipe, plan.out, self.allow_changes)
+        plan.run.claim(plan.recipe)
+        plan.run.check(plan.recipe, self.allow_changes)
         locks.enter_context(storage.exclusively(plan.folder(0)))  # preparing takes the lock of `out` itself
         gold_files = [path for bitext in plan.gold for path in bitext.paths]
-        text.write_text(plan.given, plan.out, in_use=run_folder.has_begun(plan.out), other_inputs=gold_files)
+        text.write_text(plan.given, plan.out, in_use=plan.run.has_begun(), other_inputs=gold_files)
         checks.refuse_late_stages(plan)
-        run_folder.write_recipe(plan.recipe, plan.out)
         checks.check_rounds(plan, self.world.device, self.allow_changes)
+        plan.run.write(plan.recipe)
 
     def train_start(self) -> None:
         """Until the first round has its pairs, `start` may still change."""
@@ -96,7 +95,7 @@ class _Loop:
 
         self.world.lead(forget_copy)
         if stages:
-            self._train(plan.recipe, plan.out)
+            self._train(plan.recipe, plan.run)
         self.world.lead(settle)
 
     def train(self, number: int) -> None:
@@ -107,11 +106,7 @@ class _Loop:
         self.world.lead(lambda: record.save(plan.folder(number)))
         material = "the seed and its pairs" if plan.data.train else "its pairs"
         self.world.lead(lambda: console.print(f"round {number}: training on {material}"))
-        recipe = plan.round_recipe(number, record)
-        out = plan.model(number).parent
-        if not plan.data.valid:
-            self.world.lead(lambda: self._prepare_with_own_sample(recipe, out))
-        self._train(recipe, out)
+        self._train(plan.round_recipe(number, record), RunFolder(plan.model(number).parent))
 
     def score(self, number: int) -> None:
         """Scores the round's model; again if the settings changed, so that a report's rows are all scored alike."""
@@ -140,14 +135,8 @@ class _Loop:
         card = model.card.model_copy(update={"decoding": self.plan.recipe.decoding})
         dataclasses.replace(model, card=card).save(to)
 
-    def _prepare_with_own_sample(self, recipe: Recipe, out: Path) -> None:
-        """A round that validates on its own pairs has their sentences in its other text too, which is no mistake."""
-        if not (out / "data").exists():
-            run_folder.claim(recipe, out)
-            prepare_data(recipe.data, out / "data", Vocabulary.load(self.plan.model(0)), warn_of_overlap=False)
-
-    def _train(self, recipe: Recipe, out: Path) -> None:
-        run.train(recipe, out, device=str(self.world.device), allow_changes=self.allow_changes)
+    def _train(self, recipe: Recipe, folder: RunFolder) -> None:
+        run.train_stages(recipe, folder, self.world, self.allow_changes)
 
     def _report(self, last: int) -> str:
         return report.write_report(self.plan.out, [self.plan.record(number) for number in range(last + 1)])

@@ -9,8 +9,9 @@ from mnmt.criss import text
 from mnmt.criss.record import Record, RoundSettings
 from mnmt.data.corpus import Corpus, find_bitexts
 from mnmt.embedding.encoders import Encoder, load_encoder
+from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe
-from mnmt.training.rounds import Criss, EveryRound
+from mnmt.training.rounds import EveryRound
 
 T = TypeVar("T")
 
@@ -18,14 +19,16 @@ T = TypeVar("T")
 class Plan:
     """Round 0 stands for the model that starts, and mines nothing."""
 
-    def __init__(self, recipe: Recipe, criss: Criss, out: Path) -> None:
-        self.criss = criss
+    def __init__(self, recipe: Recipe, out: Path) -> None:
         self.out = out
+        self.run = RunFolder(out)
         self.given = recipe.data  # the user's files
-        self.data = text.cleaned(recipe.data, out)  # the run's own copy of them
-        gold_corpora = [Corpus(pairs=criss.pairs, tsv=criss.gold)] if criss.gold else []
+        self.recipe = self.run.continued(recipe.model_copy(update={"data": text.cleaned(recipe.data, out)}))
+        self.data = self.recipe.data  # the run's own copy of them
+        assert self.recipe.criss is not None
+        self.criss = self.recipe.criss
+        gold_corpora = [Corpus(pairs=self.criss.pairs, tsv=self.criss.gold)] if self.criss.gold else []
         self.gold = find_bitexts(gold_corpora, recipe.data.folder)
-        self.recipe = recipe.model_copy(update={"data": self.data, "criss": None})  # of the stages
 
     def folder(self, number: int) -> Path:
         """Where a round keeps its files."""
@@ -62,8 +65,8 @@ class Plan:
         """An ordinary recipe of one stage, on the seed and on the pairs that the round has mined."""
         stage = self.criss.training
         mined = list(record.mined or ())
-        train = text.own_corpus(self.out, mined, f"round-{number}/train.{{pair}}.tsv")
-        valid = text.own_corpus(self.out, mined, f"round-{number}/valid.{{pair}}.tsv")
+        train = text.own_corpus(mined, f"round-{number}/train.{{pair}}.tsv")
+        valid = text.own_corpus(mined, f"round-{number}/valid.{{pair}}.tsv")
         corpora = {
             "train": [*self.data.train, train],
             "valid": self.data.valid or [valid],
@@ -75,6 +78,7 @@ class Plan:
         update = {
             "data": self.data.model_copy(update={**corpora, "new_languages": {}}),  # the stages added them
             "initial_model": origin,
+            "criss": None,
             "stages": {"model": stage.model_copy(update={"start_from": None})},
         }
         return self.recipe.model_copy(update=update)

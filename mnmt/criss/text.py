@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,17 +47,9 @@ def sentences_file(out: Path, language: str) -> Path:
     return out / FOLDER / f"{language}.txt"
 
 
-def own_corpus(out: Path, pairs: list[str], pattern: str) -> Corpus:
-    """TSV files that the run in `out` writes itself, which have no header and no quoting."""
-    if _is_literal(out):
-        return Corpus(pairs=pairs, tsv=pattern, columns=[1, 2], quoting="none")
-    return Corpus(pairs=pairs, tsv=pattern)
-
-
-def _is_literal(out: Path) -> bool:
-    """False for a run whose recipes were stored without `columns` and `quoting`, since it must find them the same."""
-    manifest = out / FOLDER / MANIFEST
-    return not manifest.exists() or storage.read_json(manifest, "text").get("literal", False)
+def own_corpus(pairs: list[str], pattern: str) -> Corpus:
+    """TSV files that a run writes itself, which have no header and no quoting."""
+    return Corpus(pairs=pairs, tsv=pattern, columns=[1, 2], quoting="none")
 
 
 def cleaned(settings: DataSettings, out: Path) -> DataSettings:
@@ -67,7 +59,7 @@ def cleaned(settings: DataSettings, out: Path) -> DataSettings:
         moved[split] = []
         for number, corpus in enumerate(getattr(settings, split), 1):
             pattern = f"{FOLDER}/{split}{number}.{{pair}}.tsv"
-            own = own_corpus(out, corpus.all_pairs, pattern)
+            own = own_corpus(corpus.all_pairs, pattern)
             moved[split].append(own.model_copy(update=corpus.model_dump(include={"both_ways", "name", "weight"})))
     moved["monolingual"] = [
         Monolingual(languages=[language], files=f"{FOLDER}/{language}.txt", **_shared_keys(texts[0]))
@@ -87,12 +79,15 @@ def write_text(settings: DataSettings, out: Path, *, in_use: bool, other_inputs:
     paths += [path for text in find_texts(settings.monolingual, settings.folder) for path in text.paths]
     paths = list(dict.fromkeys(paths))
     names = settings.model_dump(mode="json", include={*_SPLITS, "monolingual", "clean"})
-    literal = _is_literal(out)
-    if literal and settings.normalization == "lossless":  # the others all copy white space alike
-        names["normalization"] = "lossless"
     if (folder / MANIFEST).exists():
         stored = storage.read_json(folder / MANIFEST, "text")
-        changed = changes(stored["settings"], DataSettings.model_validate(names), folder / MANIFEST, path="data")
+        changed = changes(
+            stored["settings"],
+            DataSettings.model_validate(names),
+            folder / MANIFEST,
+            path="data",
+            free={"clean": set(_ALWAYS)},
+        )
         changed = changed or changed_texts(paths, stored["sha256"])
         if not changed:
             return
@@ -112,13 +107,12 @@ def write_text(settings: DataSettings, out: Path, *, in_use: bool, other_inputs:
             folder=partial,
             rules=settings.clean.model_copy(update=_ALWAYS),
             held_out=cleaning.fingerprints(copy.source for copy in copies if copy.split != "train"),
-            tidy=spaces.one_line if settings.normalization == "lossless" else spaces.tidy,
         )
         for copy in copies:
             writer.bitext(copy)
         for language, texts in _by_language(settings).items():
             writer.language(language, texts)
-        manifest = {"settings": names, "sha256": list(map(digest, paths)), "literal": literal}
+        manifest = {"settings": names, "sha256": list(map(digest, paths))}
         storage.write_json(partial / MANIFEST, "text", manifest)
 
 
@@ -129,7 +123,6 @@ class _Writer:
     folder: Path
     rules: CleanSettings
     held_out: set[bytes]  # the fingerprint of every sentence in a validation or test set
-    tidy: Callable[[str], str]  # leaves no tab and no line break
 
     def bitext(self, copy: _Copy) -> None:
         """A seed is cleaned. A validation or test set keeps every pair."""
@@ -138,11 +131,11 @@ class _Writer:
         if not any(x.strip() and y.strip() for x, y in pairs):
             unused = ", but for any that are left out" if is_seed else ""
             raise MnmtError(f"there is no pair of sentences in {name_files(copy.source.paths)}{unused}")
-        write_lines(self.folder / copy.name, ("\t".join(map(self.tidy, pair)) for pair in pairs), "utf-8")
+        write_lines(self.folder / copy.name, ("\t".join(map(spaces.one_line, pair)) for pair in pairs), "utf-8")
 
     def language(self, language: str, texts: list[Text]) -> None:
         """All its monolingual texts become one file."""
-        sentences = (self.tidy(sentence) for (sentence,) in self._kept(texts))
+        sentences = (spaces.one_line(sentence) for (sentence,) in self._kept(texts))
         count = write_lines(self.folder / f"{language}.txt", sentences, "utf-8")
         if count < 2:
             files = name_files([path for text in texts for path in text.paths])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from mnmt.data.batching import cut_by_tokens
 from mnmt.data.prepared import Integers
+from mnmt.decoding.sentences import halves
 from mnmt.devices import autocast, choose_dtype
 from mnmt.errors import MnmtError, import_extra, refuse_missing_folder
 from mnmt.model.folder import CARD, Model, model_files
@@ -24,6 +26,8 @@ from mnmt.vectors.files import write_embeddings
 Embeddings = NDArray[np.float32]
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32_768}
 _BLOCK = 4096  # lines that are sorted by length together
+_SPECIAL_TOKENS = 4  # the most that a tokenizer adds to a line
+_LONGEST_TOKEN = 32  # characters. A line of longer ones is cut without being counted
 _DATA_FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]  # all that a sentence-transformers model is read from
 
 
@@ -113,7 +117,8 @@ def _ours(model: Model, device: torch.device, dtype: torch.dtype, pooling: str, 
                 )
             source_tag = vocabulary.tag(language)
         # A line that is longer than the model takes is read in parts, so that all of it counts.
-        parts = [np.array_split(each, max(1, math.ceil(len(each) / longest))) for each in vocabulary.encode(lines)]
+        pieces = vocabulary.encode_as_taught(lines)
+        parts = [np.array_split(each, max(1, math.ceil(len(each) / longest))) for each in pieces]
         sources = [tagged_source(scheme, part, source_tag, target_tag) for line in parts for part in line]
         rows = torch.from_numpy(pooled_states(network, sources, dtype, pooling))
         return torch.segment_reduce(rows, pooling, lengths=torch.tensor(list(map(len, parts)))).numpy()
@@ -167,9 +172,33 @@ def _sentence_transformer(folder: Path, device: torch.device, dtype: torch.dtype
 
     batch_size = 32 if device.type == "cpu" else 128
 
+    limit = model.max_seq_length or math.inf
+
+    def fitting(line: str) -> list[str]:
+        """The line, or its parts. The library would keep only the beginning of a long one."""
+        is_short = limit == math.inf or len(line) < 4 or len(line.encode()) + _SPECIAL_TOKENS <= limit
+        if is_short or (
+            len(line) <= _LONGEST_TOKEN * limit and len(model.tokenizer(line, verbose=False).input_ids) <= limit
+        ):
+            return [line]
+        return [part for half in halves(line) for part in fitting(half)]
+
     def encode(lines: list[str], _: str | None) -> Embeddings:
+        parts = list(map(fitting, lines))
         with autocast(device, dtype):
-            return model.encode(lines, batch_size=batch_size, show_progress_bar=False)
+            rows = model.encode(
+                [each for line in parts for each in line], batch_size=batch_size, show_progress_bar=False
+            )
+        if long := sum(len(line) > 1 for line in parts):
+            warnings.warn(
+                f"{long:,} of {len(lines):,} lines have more than the encoder's {limit} tokens. "
+                "Each gets the mean of its parts' embeddings",
+                stacklevel=1,
+            )
+            return torch.segment_reduce(
+                torch.from_numpy(rows), "mean", lengths=torch.tensor(list(map(len, parts)))
+            ).numpy()
+        return rows
 
     dim = encode(["a"], None).shape[1]
     return Encoder(dim, encode)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, mode
 
 from mnmt.data.corpus import Pair
 from mnmt.settings import Settings
-from mnmt.training.stage import Stage
+from mnmt.training.chosen import RecipeStage
 
 _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
@@ -15,26 +15,40 @@ class EveryRound(Settings):
     """The keys of [criss] that each round records as they are."""
 
     pairs: list[Pair] = Field(min_length=1)
-    encoder: str | None = None  # for the first round
+    """The language pairs for [`mnmt criss`](criss.md) to mine. Each is trained in both directions"""
+    encoder: str | None = None
+    """Mines the first round in place of `start`: one of mnmt's models, or a sentence-transformers model"""
     pooling: Literal["mean", "max"] = "mean"
+    """Of the encoder's states"""
     whiten: bool = True
+    """Whiten each language's embeddings"""
     k: int = Field(default=4, ge=1, le=256)
+    """The neighbours in a margin"""
     approximate: bool = False
-    fill_to: int = Field(default=0, ge=0)  # if fewer pairs pass the threshold, the best below it make up this number
-    warm_start: bool = False  # a round trains on from the model of the round before
-    training: Stage = Stage()
+    """Search with faiss, as for [mining](mining.md)"""
+    fill_to: int = Field(default=0, ge=0)
+    """If fewer pairs of a language pair pass the threshold, the best below it make up this number"""
+    warm_start: bool = False
+    """Each round after the first trains on from the model of the round before"""
+    training: RecipeStage = RecipeStage()
+    """The keys of `training`, for every round. Its `start_from` may name a stage to train from in place of `start`"""
 
 
 class Criss(EveryRound):
     """Rounds of mining and training. A list gives a value for each round, and its last holds from there on."""
 
     rounds: int = Field(default=3, ge=1, le=100)
+    """At most 100"""
     threshold: Annotated[list[NonNegativeFloat | Literal["auto"]], Field(min_length=1), _ONE_OR_MORE] = ["auto"]
+    """The least margin. It may be a list with a value for each round, whose last holds from there on"""
     max_pairs: Annotated[list[PositiveInt], _ONE_OR_MORE] = []
-    # The weight of the words' margin. The embeddings' margin has the rest.
+    """The most pairs of a language pair, likewise. For a cap alone, set the threshold to 0"""
     lexical: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1), _ONE_OR_MORE] = [0.0]
+    """From 0 to 1, likewise: the weight of mining by words. The embeddings' margin has the rest"""
     min_pairs: int = Field(default=100, ge=2)
+    """Fewer in any language pair stop the run"""
     gold: str | None = None
+    """TSV files of true pairs, with `{pair}`, to score the mining against"""
 
     @model_validator(mode="after")
     def _check(self) -> "Criss":
@@ -48,8 +62,6 @@ class Criss(EveryRound):
             raise ValueError("with lexical = 1 the first round mines by words alone, so it would not use the encoder")
         if self.training.corpora:
             raise ValueError("training.corpora is for stages; a round trains on the whole seed and on its mined pairs")
-        if self.training.needs_teacher:
-            raise ValueError("a round cannot have a teacher; distil in a stage, or with `mnmt train` afterwards")
         if self.training.denoising == 1:
             raise ValueError("training.denoising = 1 would leave no share for the mined pairs")
         return self

@@ -32,7 +32,7 @@ def test_a_run_that_is_cut_off_at_each_step_resumes_there(text, unbroken, tmp_pa
     assert (tmp_path / "report.md").read_bytes() == (unbroken / "report.md").read_bytes()
     costly = [path for path in written if path.suffix == ".npy" or path.match("candidates.*")]
     assert len(costly) == len(set(costly)) == 2 * (3 + 2)
-    assert sum(path.name == "last.safetensors" for path in written) == 3 * 4
+    assert sum(path.name == "last.safetensors" for path in written) == 3 * 4 + 2  # a round saves its start too
 
 
 def test_a_second_command_cannot_enter_a_run_that_is_going(text, tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_a_second_command_cannot_enter_a_run_that_is_going(text, tmp_path, monke
             criss(text, tmp_path, "criss.rounds=5")
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("mnmt.training.run.train", meanwhile)
+    monkeypatch.setattr("mnmt.training.run.train_stages", meanwhile)
     with pytest.raises(KeyboardInterrupt):
         criss(text, tmp_path)
 

@@ -37,7 +37,7 @@ def test_repeats_and_held_out_sentences_never_enter(text, unbroken, tmp_path):
     assert weights_digest(out / "final") == weights_digest(unbroken / "round-1/training/model")
 
 
-def test_version_2_copies_the_text_as_it_is_written(text, tmp_path):
+def test_the_text_is_copied_as_it_is_written(text, tmp_path):
     """The seed's first row could be a header and its second a spreadsheet's, if the run had not written them itself."""
     seed = [("English", "German"), ('"Say ""yes"""', '"Sag ""ja"""'), ("Come\u00a0here", "Komm\u00a0her")]
     for language, side in (("en", 0), ("de", 1)):
@@ -45,7 +45,6 @@ def test_version_2_copies_the_text_as_it_is_written(text, tmp_path):
         write_lines(tmp_path / f"{language}-1.jsonl", ['{"text": "a\\u00a0b\\tc"}'], "utf-8")
         write_lines(tmp_path / f"{language}-2.jsonl", ['{"text": "A b, c"}', '{"text": "d"}'], "utf-8")
     overrides = [
-        "version=2",
         f"data.folder={tmp_path}",
         f"data.valid.0.files={text}/valid.{{lang}}",
         "data.train.0.name=seed",

@@ -266,6 +266,7 @@ def as_json_lines(i):
     [
         ("both.jsonl", [as_json_lines(i) for i in range(20)], []),
         ("both.csv", ["a;b", *(f't{i};"s{i}"' for i in range(20))], ["--src-column", "b", "--trg-column", "a"]),
+        ("named.tsv", ["en\tde", *(f"t{i}\ts{i}" for i in range(20))], ["--src-column", 2, "--trg-column", 1]),
         ("both.tsv", [f"t{i}\ts{i}" for i in range(20)], ["--src-column", 2, "--trg-column", 1]),
     ],
 )
@@ -281,11 +282,10 @@ def test_a_missing_column_names_the_flag():
         invoke("mine", "both.jsonl", *LASER[2:])
 
 
-def test_a_csv_file_without_a_column_gets_a_warning():
+def test_a_csv_file_without_a_column_is_refused():
     write("src.csv", [f"s{i},x" for i in range(20)])
-    with pytest.warns(UserWarning, match="src.csv") as warned:
+    with pytest.raises(MnmtError, match=r"src\.csv would be read as plain text.* that is --src-column"):
         invoke("mine", "src.csv", *LASER[2:])
-    assert str(warned[-1].message).endswith("give --src-column")
     invoke("mine", "src.csv", *LASER[2:], "--src-column", 1)
     assert pairs()
 
@@ -313,7 +313,13 @@ def test_mined_pairs_go_into_training_untouched():
         np.eye(6, 16, dtype="<f4").tofile(name)
     invoke(*LASER, "--output", "pairs.tsv.gz")
     corpus = "[{pairs = ['de-en'], tsv = 'pairs.tsv.gz'}]"
-    settings = ["version=2", f"data.train={corpus}", f"data.valid={corpus}", "data.test=[]", "training.updates=1"]
+    settings = [
+        "data.clean.overlap=false",
+        f"data.train={corpus}",
+        f"data.valid={corpus}",
+        "data.test=[]",
+        "training.updates=1",
+    ]
     invoke(*train_arguments(Path(), Path("run"), *settings), "--stage", "first")
 
     vocabulary = Vocabulary.load(Path("run/first"))
@@ -653,6 +659,15 @@ def test_a_sentence_transformers_model_and_no_pickle(toy):
     invoke("embed", "test.de", "--encoder", "bert", "--output", "de.npy")
     wanted = sentence_transformers.SentenceTransformer("bert").encode(toy)
     np.testing.assert_allclose(np.load("de.npy"), wanted, atol=1e-5)
+
+    spam = " ".join([toy[1]] * 200)
+    write("long.de", [toy[0], f"{toy[0]} {spam}", f"{toy[0]} {spam} {' '.join([toy[2]] * 200)}"])
+    with pytest.warns(UserWarning, match="2 of 3 lines have more than the encoder's 512 tokens"):
+        invoke("embed", "long.de", "--encoder", "bert", "--output", "long.npy")
+    short, long, longer = np.load("long.npy")
+    np.testing.assert_allclose(short, wanted[0], atol=1e-5)
+    assert np.abs(long - longer).max() > 1e-3  # although their first 512 tokens are the same
+
     Path("bert/model.safetensors").rename("bert/pytorch_model.bin")
     with pytest.raises(MnmtError, match="is a pickle"):
         invoke("embed", "test.de", "--encoder", "bert", "--output", "de.npy")
@@ -674,3 +689,10 @@ def test_similarity_counts_and_draws(toy):
     write("set.c", lines[1:])
     with pytest.raises(MnmtError, match=r"set\.b has 20, set\.c has 19"):
         invoke("similarity", MODEL, "--files", "set.{lang}")
+
+
+def test_two_columns_of_one_table_agree_on_its_header():
+    """Only one of the two titles is known, so both sides take the row for a pair."""
+    write("both.tsv", ["English\tDeutsch", *(f"t{i}\ts{i}" for i in range(1, 20))])
+    invoke("mine", "both.tsv", "both.tsv", *ESTIMATING[3:], "--src-column=2", "--trg-column=1", "--mode=score")
+    assert [row[1:] for row in table()] == [["Deutsch", "English"], *([f"s{i}", f"t{i}"] for i in range(1, 20))]

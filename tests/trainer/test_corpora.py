@@ -399,7 +399,14 @@ def test_mined_pairs_are_trained_on_as_they_are_written(tmp_path, save):
         save(language, lines(sentences))
         np.save(tmp_path / f"{language}.npy", np.eye(len(sentences), 8, dtype=np.float32) + 0.1)
     embeddings = [f"--src-embeddings={tmp_path}/de.npy", f"--trg-embeddings={tmp_path}/en.npy"]
-    command = ["mine", f"{tmp_path}/de", f"{tmp_path}/en", *embeddings, f"--output={tmp_path}/mined.tsv"]
+    command = [
+        "mine",
+        f"{tmp_path}/de",
+        f"{tmp_path}/en",
+        *embeddings,
+        f"--output={tmp_path}/mined.tsv",
+        "--keep-copies",
+    ]
     assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
 
     corpora = [f'data.{split}=[{{pairs = ["de-en"], tsv = "mined.tsv"}}]' for split in ("train", "valid")]

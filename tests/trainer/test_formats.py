@@ -134,9 +134,8 @@ def test_a_setting_that_is_newer_than_a_run_does_not_stop_it(tmp_path, monkeypat
     monkeypatch.setattr(storage, "unstamp", lambda *arguments: without_later_keys(unstamp(*arguments)))
     with pytest.raises(MnmtError, match=r"round 1 .* Changed: criss.k: 4 → 5; criss.training.power: 1.0 → 2.0\."):
         assert_it_finishes(out, "criss.k=5", "criss.training.power=2")
-    scored = (out / "round-0/round.json").stat().st_mtime_ns
-    assert_it_finishes(out)
-    assert (out / "round-0/round.json").stat().st_mtime_ns == scored
+    assert_it_finishes(out, "decoding.split_sentences=false")  # as round 0 was scored
+    assert (out / "round-0/round.json").read_bytes() == (V1 / "criss/run/round-0/round.json").read_bytes()
 
 
 def test_a_later_release_migrates_every_format_step_by_step(tmp_path, monkeypatch):
