@@ -157,8 +157,8 @@ def _absorb(summary, at_a, at_b, columns, live, is_earlier, class_weight, terms,
 @triton.jit
 def _top_just_before(a, target, terms, WORK: tl.constexpr, WIDTH: tl.constexpr):
     """max a, over the columns before the target's that may share its load, which the loop has passed over."""
-    columns = target.column - 1 - tl.arange(0, WIDTH)
-    return tl.max(load_logits(edge_pointers(a, columns), target.is_here & (columns >= 0), terms.squash_a, WORK), 0)
+    columns = tl.where(target.is_here, target.column, 0) - 1 - tl.arange(0, WIDTH)
+    return tl.max(load_logits(edge_pointers(a, columns), columns >= 0, terms.squash_a, WORK), 0)
 
 
 @triton.jit
