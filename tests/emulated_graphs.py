@@ -116,6 +116,7 @@ class Card:
         ]:
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.free_workspaces, raising=False)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda device, pool: None, raising=False)
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         monkeypatch.setattr(graphs, "_side_stream", functools.cache(graphs._side_stream.__wrapped__))
         monkeypatch.setattr(graphs, "recorder_for", graphs.Recorder)

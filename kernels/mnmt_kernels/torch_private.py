@@ -1,6 +1,6 @@
 """Every use of torch's private interface, for which it has no public equal.
 
-Each name is in torch 2.11 to 2.14, with the same signature. Check them again before allowing a newer torch.
+Each name is in torch 2.11 to 2.16, with the same signature. tests/kernels/test_torch_private.py checks a newer torch.
 """
 
 import contextlib

@@ -26,6 +26,8 @@ WATCHERS = {
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize("watcher", WATCHERS)
 def test_whatever_watches_the_operators_is_seen(watcher):
+    if watcher == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     seen = []
 
     def function(x):
@@ -58,8 +60,8 @@ def test_a_pool_that_is_not_recording_is_left_alone():
 
 
 def test_inductor_still_frees_the_workspaces_by_that_name():
-    source = (Path(torch.__file__).parent / "_inductor" / "cudagraph_trees.py").read_text()
-    assert "torch._C._cuda_clearCublasWorkspaces()" in source
+    sources = (Path(torch.__file__).parent / "_inductor").glob("*graph_tree*.py")
+    assert any(b"torch._C._cuda_clearCublasWorkspaces()" in path.read_bytes() for path in sources)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
