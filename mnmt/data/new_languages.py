@@ -4,19 +4,18 @@ Every new piece has such a character and comes after the old pieces. So other te
 """
 
 import collections
-import dataclasses
 import itertools
-import math
 import random
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from mnmt.data import new_pieces
 from mnmt.data.cleaning import Judged
 from mnmt.data.corpus import NewLanguage
 from mnmt.data.merges import learn_merges
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.data.vocabulary_extras import Extras, model_proto
+from mnmt.data.vocabulary_extras import model_proto
 from mnmt.errors import MnmtError
 from mnmt.terminal import console
 
@@ -25,7 +24,6 @@ _LONGEST_SENTENCE = 500  # characters, of which the rest are not read
 _MOST_TO_MERGE = 1_000_000  # pieces of distinct words, which take about 200 bytes each
 _RARE = 10  # a piece that occurs less often could not be learnt, so it is made only if `<unk>` is the alternative
 _TYPICAL = 10  # a new language's own character is this many times as common in it as in any old language
-_MUCH_UNKNOWN = 0.01  # of a language's pieces
 
 
 class _Sample(NamedTuple):
@@ -48,10 +46,10 @@ def with_tags(vocabulary: Vocabulary, languages: Mapping[str, NewLanguage], tagg
     tags = []
     for language, settings in sorted(languages.items()):
         table = f"data.new_languages.{language}"
-        gets_tag = language in tagged and not vocabulary.knows(language)
+        gets_tag = language in tagged and not vocabulary.names(language)
         if settings.like is not None:
             if not gets_tag:
-                reason = "has a tag already" if vocabulary.knows(language) else "is only a source, and so gets no tag"
+                reason = "has a tag already" if vocabulary.names(language) else "is only a source, and so gets no tag"
                 raise MnmtError(f"{table}.like says how to start its tag, but {language} {reason}. Leave like out.")
             try:
                 vocabulary.tag(settings.like)
@@ -83,10 +81,14 @@ def with_pieces(vocabulary: Vocabulary, languages: Mapping[str, NewLanguage], sh
 
     for language, settings in sorted(languages.items()):
         own = _typical(letters[language], old_letters)
-        characters = {each: count for each, count in own.items() if each not in known and count >= least}
-        sample = _Sample(samples[language], is_target=vocabulary.knows(language))
+        characters = {
+            each: count
+            for each, count in own.items()
+            if count >= least and new_pieces.may_be_one(each) and each not in known
+        }
+        sample = _Sample(samples[language], is_target=vocabulary.names(language))
         grown = _with_pieces_for(vocabulary, characters, sample, settings.pieces)
-        _report(language, vocabulary, grown, sample, settings)
+        _report(language, vocabulary, grown, sample)
         vocabulary = grown
     return vocabulary
 
@@ -140,28 +142,8 @@ def _with_pieces_for(vocabulary: Vocabulary, characters: Mapping[str, int], samp
 def _appended(vocabulary: Vocabulary, counts: Mapping[str, int], total: int, limit: int) -> Vocabulary:
     """With the first of these pieces that it lacks, up to `limit` pieces in all. They were counted among `total`."""
     present = set(vocabulary.pieces)
-    pieces = [piece for piece in counts if piece not in present][: limit - len(vocabulary)]
-    if not pieces:
-        return vocabulary
-    model = model_proto(vocabulary.serialized)
-    lowest = _lowest_scores(vocabulary, model)
-    if model.trainer_spec.model_type == model.trainer_spec.BPE:  # it merges by score, so these come last, in turn
-        scores = [min(lowest) - rank for rank in range(1, len(pieces) + 1)]
-    else:  # a unigram model's lowest score sets that of `<unk>`, and so must stay
-        scores = [max(*lowest, math.log(counts[piece] / total)) for piece in pieces]
-    for piece, score in zip(pieces, scores, strict=True):
-        model.pieces.add(piece=piece, score=score, type="NORMAL")
-    notes = vocabulary.notes.model_copy(update={"first_added": vocabulary.notes.first_added or len(vocabulary)})
-    extras = dataclasses.replace(vocabulary.extras or Extras(notes), notes=notes)
-    return Vocabulary(extras.written_into(model.SerializeToString()))
-
-
-def _lowest_scores(vocabulary: Vocabulary, model: Any) -> list[float]:
-    """Of the vocabulary's own `model`, and of each of its splitters."""
-    models = [model]
-    if vocabulary.splitters:
-        models += map(model_proto, {vocabulary.splitters.source, vocabulary.splitters.target})
-    return [min(piece.score for piece in each.pieces) for each in models]
+    lacking = [piece for piece in counts if piece not in present][: limit - len(vocabulary)]
+    return new_pieces.appended(vocabulary, {piece: counts[piece] / total for piece in lacking})
 
 
 def _words(vocabulary: Vocabulary, sample: _Sample, characters: set[str]) -> dict[tuple[str, ...], int]:
@@ -197,7 +179,7 @@ def _cut_into_words(pieces: list[str], joinable: Collection[str]) -> Iterator[tu
     yield tuple(word)
 
 
-def _report(language: str, old: Vocabulary, new: Vocabulary, sample: _Sample, settings: NewLanguage) -> None:
+def _report(language: str, old: Vocabulary, new: Vocabulary, sample: _Sample) -> None:
     before = sum(map(len, sample.encode(old)))
     encoded = sample.encode(new)
     after = sum(map(len, encoded))
@@ -206,9 +188,3 @@ def _report(language: str, old: Vocabulary, new: Vocabulary, sample: _Sample, se
         f"{language}: {added:,} new pieces, which take its mean sentence from {before / len(encoded):.1f} pieces to "
         f"{after / len(encoded):.1f}"
     )
-    unknown = sum(pieces.count(new.unk) for pieces in encoded)
-    if unknown > _MUCH_UNKNOWN * after:
-        reason = f"Raise data.new_languages.{language}.pieces"
-        if added < settings.pieces:
-            reason = "A character gets no piece if the old languages' text is full of it too"
-        console.print(f"warning: {unknown / after:.0%} of the pieces of {language} are still <unk>. {reason}.")

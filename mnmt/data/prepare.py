@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from mnmt import storage
-from mnmt.data import cleaning, new_languages
+from mnmt.data import cleaning, new_languages, new_pieces
 from mnmt.data.cleaning import Judged
+from mnmt.data.codes import closest
 from mnmt.data.corpus import (
     Bitext,
     CleanSettings,
@@ -43,11 +44,15 @@ def prepare_data(
     vocabulary: Vocabulary | None = None,
     *,
     tags_source: bool = True,
+    may_grow: bool = False,
+    teacher: Vocabulary | None = None,
 ) -> None:
     """Prepares `folder`, or checks that it was prepared from these settings and files.
 
     A given vocabulary needs a tag for each target's language, and with `tags_source` for each source's too. It gains
-    the tags and the pieces of `settings.new_languages`.
+    the tags and the pieces of `settings.new_languages`. With `may_grow` it also gains a piece for whatever the training
+    text has and it lacks, or, if there is a `teacher`, the pieces that the teacher gained in that way. A row that would
+    still have `<unk>` is left out.
     """
     if folder.exists():
         _check_unchanged(PreparedData(folder), settings, vocabulary)
@@ -77,11 +82,17 @@ def prepare_data(
         for source, files in zip([*taught, *valid], [*taught_files, *valid_files], strict=True):
             _refuse_empty(source, files)
 
+        added_pieces = 0
         if vocabulary is None:
             sample = sample_sentences(_each_once(taught_files), settings)
             vocabulary = learn_vocabulary(sample, languages, settings, partial)
-        elif settings.new_languages:
-            vocabulary = new_languages.with_pieces(vocabulary, settings.new_languages, _each_once(taught_files))
+        else:
+            if settings.new_languages:
+                vocabulary = new_languages.with_pieces(vocabulary, settings.new_languages, _each_once(taught_files))
+            if may_grow:
+                size = len(vocabulary)
+                vocabulary = _grown(vocabulary, teacher, _each_once(taught_files))
+                added_pieces = len(vocabulary) - size
         vocabulary.save(partial)
 
         total = sum(len(judged) for files in taught_files + valid_files for judged in files)
@@ -98,9 +109,18 @@ def prepare_data(
             token_type=writer.token_type,
             shards=writer.shards,
             monolingual=writer.text_shards,
+            added_pieces=added_pieces,
             test_sha256=list(_test_digests(settings).values()),
         )
         storage.write_json(partial / MANIFEST, "data", manifest.model_dump())
+
+
+def _grown(vocabulary: Vocabulary, teacher: Vocabulary | None, shards: Sequence[Judged]) -> Vocabulary:
+    """A student must have its teacher's pieces, and no others."""
+    if teacher is None:
+        return new_pieces.for_unknown_text(vocabulary, shards)
+    has_gained_pieces = len(teacher) > len(vocabulary) and teacher.controls == vocabulary.controls
+    return teacher if has_gained_pieces and teacher.extends(vocabulary) else vocabulary
 
 
 def _each_once(sources: Sequence[Sequence[Judged]]) -> list[Judged]:
@@ -129,7 +149,7 @@ def _check_languages(settings: DataSettings, languages: Sequence[str]) -> None:
             raise MnmtError(
                 f"data.valid has {bitext.first}-{bitext.second}, but data.train has only {', '.join(languages)}"
             )
-    _warn_of_unknown_targets(settings, languages, "data.train")
+    _warn_of_unknown_targets(settings, lambda code: code in languages or bool(closest(code, languages)), "data.train")
 
 
 def _check_tags(settings: DataSettings, vocabulary: Vocabulary, tags_source: bool) -> None:
@@ -146,17 +166,28 @@ def _check_tags(settings: DataSettings, vocabulary: Vocabulary, tags_source: boo
                 if not tags_source and _is_target_only_on_the_way_back(language, corpus):
                     message += f". If {language} is only a source, give its corpus both_ways = false"
                 raise MnmtError(message) from None
-    _warn_of_unknown_targets(settings, [*vocabulary.languages, *vocabulary.codes], "initial_model")
+    _refuse_shared_tags(tagged_languages([*settings.train, *settings.monolingual], tags_source), vocabulary)
+    _warn_of_unknown_targets(settings, vocabulary.knows, "initial_model")
+
+
+def _refuse_shared_tags(languages: Sequence[str], vocabulary: Vocabulary) -> None:
+    """Such as pt_BR and pt_PT, where the model has only pt. It would learn them as one language."""
+    for pair in itertools.permutations(languages, 2):
+        if not vocabulary.names(pair[0]) and vocabulary.tag(pair[0]) == vocabulary.tag(pair[1]):
+            raise MnmtError(
+                f"initial_model has one tag for {pair[0]} and {pair[1]}. If they are one language, give them one code. "
+                f"To keep them apart, write [data.new_languages.{pair[0]}] in the recipe"
+            )
 
 
 def _is_target_only_on_the_way_back(language: str, corpus: Corpus | Monolingual) -> bool:
     return isinstance(corpus, Corpus) and not any(pair.endswith(f"-{language}") for pair in corpus.all_pairs)
 
 
-def _warn_of_unknown_targets(settings: DataSettings, languages: Sequence[str], owner: str) -> None:
+def _warn_of_unknown_targets(settings: DataSettings, knows: Callable[[str], bool], owner: str) -> None:
     """A test set may have an unknown language as its source."""
     targets = tagged_languages(settings.test, tags_source=False)
-    if unknown := ", ".join(language for language in targets if language not in languages):
+    if unknown := ", ".join(language for language in targets if not knows(language)):
         console.print(f"warning: {owner} has no {unknown}, so data.test cannot be scored into it")
 
 
@@ -218,8 +249,8 @@ def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Voc
         for source, digests in zip(training_sources(settings), stored, strict=True):
             changed += changed_texts(source.paths, digests)
     if vocabulary is not None:
-        pieces = data.vocabulary.pieces
-        if vocabulary.pieces != (pieces[: len(vocabulary)] if settings.new_languages else pieces):
+        is_whole = bool(settings.new_languages) or len(data.vocabulary) == len(vocabulary) + manifest.added_pieces
+        if not (is_whole and data.vocabulary.extends(vocabulary)):
             changed.append("the vocabulary of initial_model")
     if changed:
         out = data.folder.parent

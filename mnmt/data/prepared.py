@@ -24,6 +24,7 @@ class _AnyShard(Settings):
     corpus: str | None = None  # the name that the recipe gives it
     weight: float = 1.0
     cleaned: dict[str, int] = {}  # how many rows each key of data.clean left out
+    unknown: int = 0  # how many rows were left out for a character that has no piece
 
 
 class Shard(_AnyShard):
@@ -65,6 +66,7 @@ class Manifest(Settings):
     token_type: Literal["<u2", "<u4"]
     shards: list[Shard]
     monolingual: list[TextShard] = []
+    added_pieces: int = 0  # that the given vocabulary gained, beyond those of its new languages
     test_sha256: list[str] | None = None  # of the test files that were checked for overlap. None: it is not known
 
 

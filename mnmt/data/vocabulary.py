@@ -12,6 +12,7 @@ import sentencepiece
 from numpy.typing import NDArray
 
 from mnmt import storage
+from mnmt.data.codes import closest
 from mnmt.data.spaces import has_lossless_rules, one_line, tidy, with_tidy_rules
 from mnmt.data.spelling import Spelling
 from mnmt.data.splitters import Splitters
@@ -43,7 +44,7 @@ class Vocabulary:
     """Tags and `</s>` are control symbols, which no text encodes to. A piece's number is its row in the embedding.
 
     In ours a tag is `<de>`, and rare characters fall back to their bytes. An imported one keeps its own tags, such as
-    `de_DE` or `deu_Latn`, which answer to "de" too.
+    `de_DE` or `deu_Latn`. A tag answers to any code of its language, such as "de", "ger" or "de-AT".
     """
 
     def __init__(self, serialized: bytes) -> None:
@@ -67,6 +68,7 @@ class Vocabulary:
         for code, tag in self.codes.items():
             language = self.notes.names.get(code, code.partition("_")[0] if self._has_bare_tags else code)
             self._tags[code if language in self._tags else language] = tag  # an earlier code may have the short name
+        self._found: dict[str, int | None] = self._tags | self.codes  # by each code that has been asked for
         self.mask: int = self._processor.piece_to_id("<mask>") if self._has_bare_tags else self.unk
 
     def _find_codes(self) -> dict[str, int]:
@@ -107,6 +109,11 @@ class Vocabulary:
             serialized = dataclasses.replace(self.extras, source=source, target=target).written_into(serialized)
         return Vocabulary(serialized)
 
+    def with_first_added(self, row: int) -> "Vocabulary":
+        """The pieces from this row on may still be untrained."""
+        notes = self.notes.model_copy(update={"first_added": row})
+        return Vocabulary(dataclasses.replace(self.extras or Extras(notes), notes=notes).written_into(self.serialized))
+
     def their_order(self) -> list[int]:
         """Our rows, in the order of the checkpoint that it was imported from."""
         moved = self.notes.their_rows
@@ -118,23 +125,37 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.pieces)
 
+    def extends(self, other: "Vocabulary") -> bool:
+        """Whether it is the other one, or that with more pieces at its end."""
+        return self.pieces[: len(other)] == other.pieces
+
     @property
     def languages(self) -> list[str]:
         """The languages that it can translate into."""
         return list(self._tags)
 
+    def names(self, language: str) -> bool:
+        """Whether this is the very name or code of one of its tags."""
+        return language in self.codes or language in self._tags
+
     def knows(self, language: str) -> bool:
         """Whether `tag` takes this name or code."""
-        return language in self.codes or language in self._tags
+        return self._find_tag(language) is not None
 
     def tag(self, language: str) -> int:
         """The id of a language's tag, or NO_TAG."""
-        if language in self.codes:
-            return self.codes[language]
-        if language not in self._tags:
+        tag = self._find_tag(language)
+        if tag is None:
             only = "translates only into" if list(self._tags.values()) == [NO_TAG] else "has"
             raise MnmtError(f"unknown language {language!r}; this model {only} {', '.join(self._tags)}")
-        return self._tags[language]
+        return tag
+
+    def _find_tag(self, language: str) -> int | None:
+        if language not in self._found:
+            tags = self._tags if self.style == "mbart" else self.codes  # the regions of ar_AR and de_DE mean nothing
+            code = closest(language, tags)
+            self._found[language] = None if code is None else tags[code]
+        return self._found[language]
 
     def source_tag(self, language: str) -> int:
         """Like `tag`. A language without one gets a number below NO_TAG, which tells it from others and is no row."""

@@ -14,6 +14,18 @@ from mnmt.settings import Settings
 Style = Literal["own", "mbart", "nllb", "m2m100", "marian"]
 _FIELDS = {"notes": 200, "source": 201, "target": 202}
 
+_NUL = "<U+0000>"
+
+
+def storable(piece: str) -> str:
+    """sentencepiece takes no piece with U+0000 in it, and M2M100 has seven. Ours are control symbols, spelt so."""
+    return piece.replace("\0", _NUL)
+
+
+def as_published(piece: str) -> str:
+    """Undoes `storable`."""
+    return piece.replace(_NUL, "\0")
+
 
 class Notes(Settings):
     """The part that is JSON."""
@@ -27,7 +39,7 @@ class Notes(Settings):
     their_rows: list[int] = []
     #: How many pieces it had when it was imported. The splitters lack those that were added since.
     imported: int = 0
-    #: The number of the first piece that was added for a new language's characters, if any was.
+    #: The number of the first piece that was added for characters that it lacked, if any was.
     first_added: int | None = None
 
 

@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from mnmt.data import cleaning
+from mnmt.data import cleaning, new_pieces
+from mnmt.data.blocks import BLOCK, BLOCK_SIZE, blocks
 from mnmt.data.cleaning import Judged
 from mnmt.data.corpus import Bitext, DataSettings, Text, name_files
 from mnmt.data.formats.layout import Row
@@ -19,9 +20,6 @@ from mnmt.data.vocabulary import EOS, Vocabulary
 from mnmt.errors import MnmtError
 from mnmt.terminal import console
 
-_BLOCK = 40_000  # sentences
-_BLOCK_SIZE = 1 << 22  # characters, or pieces: it ends a block of long sentences sooner
-_LONGEST = 1 << 20  # characters of a line that are encoded: enough to show that it is too long
 _Split = Literal["train", "valid"]
 Pieces = list[int]
 
@@ -38,6 +36,8 @@ class _Dropped:
 
     empty: int = 0
     too_long: int = 0
+    unknown: int = 0  # they would have had <unk>
+    lacking: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # what it stood for
     cleaned: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
@@ -85,6 +85,7 @@ class Writer:
             pairs=count,
             empty=dropped.empty,
             too_long=dropped.too_long,
+            unknown=dropped.unknown,
             sha256=[] if is_way_back else [digest(path) for path in bitext.paths],
             corpus=bitext.name,
             weight=bitext.weight,
@@ -113,6 +114,7 @@ class Writer:
             sha256=[first, *others] if others else first,
             empty=dropped.empty,
             too_long=dropped.too_long,
+            unknown=dropped.unknown,
             corpus=text.name,
             weight=text.weight,
             cleaned=dropped.cleaned,
@@ -131,7 +133,7 @@ class Writer:
         """The pieces of each pair, or lone sentence, that is kept. The others are counted."""
         for judged in files:
             left_out = judged.left_out()
-            for row in self._encode((row[::-1] for row in judged) if reverse else judged):
+            for text, row in self._encode((row[::-1] for row in judged) if reverse else judged):
                 shortest = min(map(len, row))
                 longest = max(map(len, row))
                 if not shortest:
@@ -140,18 +142,23 @@ class Writer:
                     dropped.too_long += 1
                 elif max_ratio is not None and longest > max_ratio * shortest:
                     left_out["max_ratio"] += 1
+                elif any(self.vocabulary.unk in pieces for pieces in row):
+                    dropped.unknown += 1
+                    for place, sentence in enumerate(text, 1):
+                        is_target = place == len(text)
+                        dropped.lacking.update(new_pieces.unknown_in([sentence], self.vocabulary, is_target))
                 else:
                     yield row
             if not reverse:
                 cleaning.report(judged, left_out)
             dropped.cleaned.update(left_out)
 
-    def _encode(self, rows: Iterable[Row]) -> Iterator[list[Pieces]]:
-        """A row's last sentence is a target."""
-        for block in _blocks(rows):
-            columns = [[sentence[:_LONGEST] for sentence in column] for column in zip(*block, strict=True)]
+    def _encode(self, rows: Iterable[Row]) -> Iterator[tuple[Row, list[Pieces]]]:
+        """Each row, with its pieces. A row's last sentence is a target."""
+        for block in blocks(rows):
+            columns = list(zip(*block, strict=True))
             encoded = [self.vocabulary.encode(column, target=column is columns[-1]) for column in columns]
-            yield from map(list, zip(*encoded, strict=True))
+            yield from zip(block, map(list, zip(*encoded, strict=True)), strict=True)
             self.advance(len(block))
 
     def _join(self, sentences: Iterable[Pieces], most: int | None) -> Iterator[Pieces]:
@@ -172,10 +179,10 @@ class Writer:
         stem = self.folder / name
         count = 0
         end = 0  # tokens written so far
-        at_once = _BLOCK_SIZE // self.limit
+        at_once = BLOCK_SIZE // self.limit
         with Path(f"{stem}.tokens").open("wb") as tokens, Path(f"{stem}.offsets").open("wb") as offsets:
             offsets.write(np.zeros(1, "<i8").tobytes())
-            while block := list(itertools.islice(sentences, min(at_once, _BLOCK))):
+            while block := list(itertools.islice(sentences, min(at_once, BLOCK))):
                 lengths = np.fromiter(map(len, block), "<i8")
                 tokens.write(np.fromiter(itertools.chain.from_iterable(block), self.token_type).tobytes())
                 offsets.write((end + lengths.cumsum()).tobytes())
@@ -187,6 +194,9 @@ class Writer:
         summary = f"{kept}, {dropped.empty} dropped as empty, {dropped.too_long} as too long"
         if dropped.cleaned:
             summary += f", {dropped.cleaned.total()} by data.clean"
+        if dropped.unknown:
+            lacking = new_pieces.listed(dropped.lacking)
+            summary += f", {dropped.unknown} for what the vocabulary lacks and this run cannot learn ({lacking})"
         if not enough:
             raise MnmtError(f"{name_files(paths)}: {summary} (data.max_length = {self.limit})")
         console.print(f"{what}: {summary}")
@@ -200,17 +210,3 @@ def _warn_of_copies(files: Sequence[Judged], digests: Sequence[str]) -> None:
         first = firsts.setdefault(tuple(digests[i * each : (i + 1) * each]), judged)
         if first is not judged and judged.rows:
             console.print(f"warning: {judged.shard.paths[0]} has the same text as {first.shard.paths[0]}")
-
-
-def _blocks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    block: list[Row] = []
-    characters = 0
-    for row in rows:
-        block.append(row)
-        characters += sum(map(len, row))
-        if characters > _BLOCK_SIZE or len(block) * len(row) >= _BLOCK:
-            yield block
-            block = []
-            characters = 0
-    if block:
-        yield block

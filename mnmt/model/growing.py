@@ -1,4 +1,4 @@
-"""A model's weights for a vocabulary that has gained languages."""
+"""A model's weights for a vocabulary that has gained languages or characters."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ def grown_weights(model: Model, vocabulary: Vocabulary, languages: Mapping[str, 
         table = weights[name]
         grown = torch.cat([table, table[[old.unk] * (len(vocabulary) - len(old))]])
         for language, settings in languages.items():
-            if vocabulary.knows(language) and not old.knows(language):
+            if vocabulary.names(language) and not old.names(language):
                 grown[vocabulary.tag(language)] = table[_rows_like(old, settings.like)].mean(0)
         weights[name] = grown
     return weights

@@ -112,9 +112,8 @@ class Lineage:
                 raise MnmtError(f"stage {name} starts from {parent}, which has not finished; train that first")
             model.set_weights(_load_like(model, source.path).network.state_dict(), source.path)
         elif recipe.initial_model is not None:
-            new_languages = recipe.data.new_languages
-            initial = _load_like(model, recipe.initial_model, may_be_smaller=bool(new_languages))
-            model.set_weights(grown_weights(initial, model.vocabulary, new_languages), recipe.initial_model)
+            initial = _load_like(model, recipe.initial_model, may_be_smaller=True)
+            model.set_weights(grown_weights(initial, model.vocabulary, recipe.data.new_languages), recipe.initial_model)
         return model
 
     def _parents_weights(self, name: str) -> str | None:
@@ -127,7 +126,7 @@ class Lineage:
 def _load_like(model: Model, folder: Path, may_be_smaller: bool = False) -> Model:
     """The model in `folder`, which must have the same vocabulary as `model`, or else its first pieces."""
     stored = Model.load(folder)
-    pieces = model.vocabulary.pieces
-    if stored.vocabulary.pieces != (pieces[: len(stored.vocabulary)] if may_be_smaller else pieces):
+    is_smaller = len(stored.vocabulary) < len(model.vocabulary)
+    if not model.vocabulary.extends(stored.vocabulary) or (is_smaller and not may_be_smaller):
         raise MnmtError(f"{folder} has another vocabulary than the prepared data; choose another output folder")
     return stored

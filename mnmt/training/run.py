@@ -96,13 +96,28 @@ def _prepare_data(recipe: Recipe, run: RunFolder, allow_changes: bool) -> None:
         recipe = run.continued(recipe)
         is_new = not run.data.exists()
         run.check_shared(recipe)
-        owner = recipe.initial_model or next(iter(recipe.outside_teachers().values()), None)
-        vocabulary = Vocabulary.load(owner) if owner else None
-        prepare_data(recipe.data, run.data, vocabulary, tags_source=tags_source(recipe.model.tags))
+        teacher = next(map(Vocabulary.load, recipe.outside_teachers().values()), None)
+        frozen = _with_the_first_embedding(recipe)
+        prepare_data(
+            recipe.data,
+            run.data,
+            Vocabulary.load(recipe.initial_model) if recipe.initial_model else teacher,
+            tags_source=tags_source(recipe.model.tags),
+            may_grow=not frozen,
+            teacher=teacher,
+        )
         data = PreparedData(run.data)
         run.check_data(data)
+        for name in frozen:
+            if data.manifest.added_pieces and not run.stage(name).has_begun():
+                raise run.another_run([f"stages.{name} freezes the embedding, and the data has new pieces to learn"])
         if is_new and not run.has_begun():  # so that run.json describes this data, whatever is refused later
             run.write(recipe, data)
+
+
+def _with_the_first_embedding(recipe: Recipe) -> list[str]:
+    """The stages that freeze the embedding before any has trained it. To them, a new piece would be `<unk>`."""
+    return [name for name, stage in recipe.stages.items() if stage.start_from is None and "embedding" in stage.freeze]
 
 
 def _settled(recipe: Recipe, run: RunFolder) -> Lineage:

@@ -92,9 +92,11 @@ def nllb(corpus, folder):
 
 
 def m2m100(corpus, folder):
-    """vocab.json has an order of its own, and lacks some pieces. The tags follow it, and then eight spare rows."""
+    """vocab.json has an order of its own, lacks some pieces, and has some of U+0000. Tags and 8 spare rows follow."""
     model = learn(corpus, "en de fr", "bpe", "identity")
     pieces = FAIRSEQ_FIRST + sorted(piece for number, piece in enumerate(pieces_of(model)) if number % 30 != 20)
+    pieces.insert(9, "\0")
+    pieces.append("\0\0\0")
     (folder / "sentencepiece.bpe.model").write_bytes(model)
     edit_json(folder / "vocab.json", **numbered(pieces))
     config = transformers.M2M100Config(vocab_size=len(pieces) + 108, **SHAPE)

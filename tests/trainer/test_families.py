@@ -10,18 +10,17 @@ import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from small_checkpoints import NLLB_CODES, WRITERS, edit_json
+from small_checkpoints import NLLB_CODES, WRITERS, edit_json, learn
 from typer.testing import CliRunner
 
 import mnmt
 from manual import blocks, read
 from mnmt import MnmtError, Translator
 from mnmt.cli.main import app
-from mnmt.criss.loop import run_criss
 from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import NO_TAG, Vocabulary
-from mnmt.data.vocabulary_extras import model_proto
+from mnmt.data.vocabulary_extras import model_proto, storable
 from mnmt.embedding.encoders import load_encoder
 from mnmt.model.export import export
 from mnmt.model.families.exporting import export_model
@@ -195,6 +194,7 @@ def test_logits_match(imported, theirs, text):
 
 @every_family
 def test_the_native_decoder_scores_as_transformers_does(imported, theirs, text):
+    text = [lines[:-1] for lines in text]  # the last source has a combining accent, which mnmt respells
     vocabulary = Vocabulary.load(imported)
     source = "de" if vocabulary.knows("de") else None
     scores = Translator.load(imported, device="cpu").score(*text, to="en", source=source)
@@ -345,7 +345,8 @@ def test_a_fine_tuned_model_goes_back_to_transformers(imported, corpus, text, tm
     start = Model.load(imported)
     tuned = Model.load(tmp_path / "run/second")
     assert tuned.card.model == start.card.model.model_copy(update={"dropout": 0.2})
-    assert 0 < (tuned.network.embedding.weight - start.network.embedding.weight).abs().max() < 0.2
+    old_rows = tuned.network.embedding.weight[: len(start.vocabulary)]
+    assert 0 < (old_rows - start.network.embedding.weight).abs().max() < 0.2
     export_model(tmp_path / "run/second", tmp_path / "back")
     assert_same_logits(tmp_path / "run/second", Theirs(tmp_path / "back"), text[0] + SPACED, text[1] + SPACED)
 
@@ -392,6 +393,8 @@ def test_evaluate_scores_what_translate_writes(imported, text, tmp_path, directi
 @pytest.mark.filterwarnings("ignore:.*length limit")
 @pytest.mark.parametrize("family", ["nllb", "tagged marian"])
 def test_criss_mines_with_an_import_and_trains_it(imported, corpus, tmp_path):
+    from mnmt.criss.loop import run_criss
+
     recipe = f"""
         initial_model = '{imported}'
         data.folder = '{corpus}'
@@ -408,18 +411,21 @@ def test_criss_mines_with_an_import_and_trains_it(imported, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["tagged marian"])
-def test_prepared_pairs_are_split_by_their_role_in_both_directions(imported, theirs, corpus, tmp_path):
+def test_prepared_pairs_are_split_by_their_role_in_both_directions(imported, corpus, tmp_path):
     recipe = parse_recipe(SHAPELESS, [f"initial_model={imported}", f"data.folder={corpus}"], "tiny.toml")
     mnmt.prepare(recipe, tmp_path)
     mnmt.prepare(recipe, tmp_path)  # finds it unchanged
     data = PreparedData(tmp_path / "data")
+    Model.new(Model.load(imported).card, data.vocabulary).save(tmp_path / "grown")  # a piece has gained its row
+    export_model(tmp_path / "grown", tmp_path / "back")
+    tokenizer = Theirs(tmp_path / "back").tokenizer
     order = data.vocabulary.their_order()
     streams = data.streams("valid")
     assert [(stream.source, stream.target) for stream in streams] == [("en", "de"), ("de", "en")]
     lines = zip(read_lines(corpus / "valid.en"), read_lines(corpus / "valid.de"), strict=True)
     english, german = min(lines, key=lambda pair: len("".join(pair)))
     for stream, pair in zip(streams, [(english, german), (german, english)], strict=True):
-        encoded = theirs.tokenizer(pair[0], text_target=pair[1], add_special_tokens=False)
+        encoded = tokenizer(pair[0], text_target=pair[1], add_special_tokens=False)
         wanted = [[order[token] for token in side] for side in (encoded.input_ids, encoded.labels)]
         assert wanted in [[side.tolist() for side in stream.pair(i)] for i in range(len(stream))]
 
@@ -482,7 +488,8 @@ def test_pieces_and_a_tag_that_were_appended_go_out_too(imported, text, tmp_path
     Model.new(old.card, vocabulary).save(tmp_path / "grown")
     export_model(tmp_path / "grown", tmp_path / "back")
     back = Theirs(tmp_path / "back")
-    order = [vocabulary.pieces.index(piece) for piece in back.tokenizer.convert_ids_to_tokens(range(len(vocabulary)))]
+    pieces = back.tokenizer.convert_ids_to_tokens(range(len(vocabulary)))
+    order = [vocabulary.pieces.index(storable(piece)) for piece in pieces]
     assert_same_logits(tmp_path / "grown", back, [*text[0], "жя я"], [*text[1], "ж жя"], order)
     assert import_model(str(tmp_path / "back"), tmp_path / "again").vocabulary.languages == vocabulary.languages
 
@@ -565,11 +572,47 @@ def test_what_cannot_be_imported_is_named(copy, tmp_path, damage, message):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("family", ["m2m100"])
-def test_a_forced_tag_is_accepted_and_a_preference_of_their_search_is_named(copy, theirs, tmp_path):
-    edit_json(copy / "generation_config.json", forced_bos_token_id=theirs.english_tag(), no_repeat_ngram_size=3)
-    with pytest.warns(UserWarning, match="no_repeat_ngram_size"):
-        assert import_model(str(copy), tmp_path / "out").card.decoding.beam == 3
+@pytest.mark.parametrize("family", ["m2m100", "mbart25"])
+def test_their_search_settings_are_taken_or_else_named(copy, theirs, tmp_path):
+    settings = {"num_beams": 3, "no_repeat_ngram_size": 4, "repetition_penalty": 1.2}
+    edit_json(copy / "generation_config.json", forced_bos_token_id=theirs.english_tag(), **settings)
+    with pytest.warns(UserWarning, match="has repetition_penalty, which"):
+        decoding = import_model(str(copy), tmp_path / "out").card.decoding
+    assert (decoding.beam, decoding.no_repeat_ngram) == (3, 4)
+    export_model(tmp_path / "out", tmp_path / "back")
+    assert import_model(str(tmp_path / "back"), tmp_path / "again").card.decoding == decoding
+
+
+@pytest.mark.parametrize("family", ["m2m100", "marian"])
+def test_pieces_of_u0000_keep_their_numbers_there_and_back(copy, tmp_path):
+    ids = json.loads((copy / "vocab.json").read_text())
+    if "\0" not in ids:
+        ids["\0"] = ids.pop("☃")
+        (copy / "vocab.json").write_text(json.dumps(ids))
+    vocabulary = import_model(str(copy), tmp_path / "ours").vocabulary
+    row = vocabulary.their_order()[ids["\0"]]
+    assert row in vocabulary.never_output()
+    if vocabulary.style == "m2m100":  # Marian's rules take U+0000 out of a text
+        assert row in vocabulary.encode(["Der\0Hund"])[0]
+    export_model(tmp_path / "ours", tmp_path / "back")
+    assert json.loads((tmp_path / "back/vocab.json").read_text()) == ids
+    assert "\0" not in "".join(Theirs(tmp_path / "back").tokenizer.all_special_tokens)
+
+
+@pytest.mark.parametrize("family", ["mbart25", "mbart50"])
+def test_mbarts_tags_need_not_be_marked_as_special(copy, imported, tmp_path):
+    edit_json(copy / "tokenizer_config.json", additional_special_tokens=None)
+    assert_same_model(import_model(str(copy), tmp_path / "ours"), Model.load(imported))
+
+
+@pytest.mark.parametrize("family", ["nllb"])
+@pytest.mark.parametrize("listed", [None, NLLB_CODES])
+def test_nllbs_tags_have_their_rows_with_a_sentencepiece_model_alone(copy, imported, corpus, listed, tmp_path):
+    (copy / "tokenizer.json").unlink()
+    (copy / "sentencepiece.bpe.model").write_bytes(learn(corpus, "en de fr", "bpe"))
+    settings = {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": listed}
+    (copy / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert_same_model(import_model(str(copy), tmp_path / "ours"), Model.load(imported))
 
 
 def own_model(origin, folder, **settings):

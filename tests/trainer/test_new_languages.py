@@ -14,8 +14,8 @@ from small_checkpoints import WRITERS
 
 import mnmt
 from mnmt import MnmtError, Translator
-from mnmt.criss.loop import run_criss
 from mnmt.data.merges import learn_merges
+from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.model.families.exporting import export_model
@@ -80,7 +80,10 @@ def test_a_model_gains_a_script_and_is_as_it_was_until_it_trains(family, start, 
     german, armenian = lines(text, "de"), lines(text, "xa")
     for target in (False, True):
         known = german + lines(text, "en")
-        assert vocabulary.encode(known, target=target) == old.vocabulary.encode(known, target=target)
+        for before, after in zip(
+            *(each.encode(known, target=target) for each in (old.vocabulary, vocabulary)), strict=True
+        ):
+            assert [row if row < len(old.vocabulary) else vocabulary.unk for row in after] == before
     encoded = vocabulary.encode(armenian, target=True)
     assert list(map(vocabulary.decode, encoded)) == armenian
     assert sum(map(len, encoded)) < 1.5 * len(" ".join(armenian).split())
@@ -135,6 +138,8 @@ def test_a_source_gets_pieces_and_no_tag(start, text, tmp_path):
 
 
 def test_criss_mines_for_a_language_that_came_as_monolingual_text(start, text, tmp_path):
+    from mnmt.criss.loop import run_criss
+
     monolingual = "data.monolingual=[{languages=['en', 'xa'], files='train.{lang}', join=1}]"
     settings = [monolingual, "data.new_languages.xa={}", "stages.tuned.denoising=1", "training.updates=1"]
     settings += ["criss={pairs=['en-xa'], rounds=1, threshold=0, min_pairs=2}", "decoding.beam=1"]
@@ -152,7 +157,7 @@ def test_a_character_of_the_old_text_or_a_rare_one_stays_as_its_bytes(start, tex
     assert [character in vocabulary.pieces for character in "7žř"] == [False, False, True]
 
 
-def test_the_advice_on_unknown_languages_and_characters_works(text, tmp_path, capsys):
+def test_the_advice_on_an_unknown_language_works_and_no_character_stays_unknown(text, tmp_path):
     run = functools.partial(prepared, FIXTURES / "m2m100", text, tmp_path / "run")
     short = tmp_path / "short"
     short.mkdir()
@@ -160,11 +165,9 @@ def test_the_advice_on_unknown_languages_and_characters_works(text, tmp_path, ca
         write_lines(short / f"{split}.{language}", [line[:7] for line in lines(text, language, split)], "utf-8")
     with pytest.raises(MnmtError, match=r"unknown language 'xa'.*To add it, write \[data\.new_languages\.xa\]"):
         run(f"data.folder={short}", *adding("en-xa"))
-    run(f"data.folder={short}", *adding("en-xa", xa="pieces=3"))
-    assert "are still <unk>. Raise data.new_languages.xa.pieces" in capsys.readouterr().err
-    shutil.rmtree(tmp_path / "run")
-    run(f"data.folder={short}", *adding("en-xa", xa="pieces=50"))
-    assert "<unk>" not in capsys.readouterr().err
+    vocabulary = run(f"data.folder={short}", *adding("en-xa", xa="pieces=3"))
+    shard = PreparedData(tmp_path / "run/data").manifest.shards[0]
+    assert (shard.unknown, "ե" in vocabulary.pieces) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,13 @@ class Checkpoint:
     weights: dict[str, Tensor]
     remarks: Remarks
 
+    def numbers_added_tokens(self) -> bool:
+        """Whether a file has the ids of the tokens that follow the pieces. A sentencepiece model alone has not."""
+        from transformers.models.auto.tokenization_auto import get_tokenizer_config
+        from transformers.utils.hub import has_file
+
+        return "added_tokens_decoder" in get_tokenizer_config(self.name) or has_file(self.name, "tokenizer.json")
+
 
 def load(name: str) -> Checkpoint:
     """`name` is a folder, or a model on the Hugging Face Hub."""

@@ -44,7 +44,6 @@ class Family:
     tokenizer: str  # the class
     style: Style
     schemes: tuple[Scheme, ...]  # where its tags can go. A checkpoint has the first, unless it says otherwise
-    reads_generation_config: bool = True  # False: an import has mnmt's decoding defaults, whatever that file says
 
 
 _MBART = Network("mbart", "MBartForConditionalGeneration", "pre", True, "learned", unused_positions=2)
@@ -53,8 +52,8 @@ _MARIAN = Network("marian", "MarianMTModel", "post", False, "frozen")
 _PEGASUS = Network("pegasus", "PegasusForConditionalGeneration", "pre", False, "frozen")
 
 FAMILIES = [
-    Family("mBART-25", _MBART, "MBartTokenizer", "mbart", ("mbart25",), reads_generation_config=False),
-    Family("mBART-50", _MBART, "MBart50Tokenizer", "mbart", ("mbart50",), reads_generation_config=False),
+    Family("mBART-25", _MBART, "MBartTokenizer", "mbart", ("mbart25",)),
+    Family("mBART-50", _MBART, "MBart50Tokenizer", "mbart", ("mbart50",)),
     Family("NLLB", _M2M100, "NllbTokenizer", "nllb", ("mbart50",)),
     Family("M2M100", _M2M100, "M2M100Tokenizer", "m2m100", ("mbart50",)),
     # mnmt's own models go out as one of these three. Marian's tokenizer runs any sentencepiece model as it is.

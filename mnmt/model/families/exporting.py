@@ -94,7 +94,7 @@ def _generation(model: Model, tokenizer: Any, rows: list[int]) -> dict[str, Any]
     """The arguments that make their search most like ours."""
     settings = model.card.model
     decoding = model.card.decoding
-    banned = set(model.vocabulary.never_output())
+    banned = set(model.never_output())
     if settings.tags == "mbart50":  # they predict the target's tag, by force
         banned -= set(model.vocabulary.codes.values())
     return {
@@ -102,6 +102,7 @@ def _generation(model: Model, tokenizer: Any, rows: list[int]) -> dict[str, Any]
         "max_length": tokenizer.model_max_length,
         "num_beams": decoding.beam,
         "length_penalty": decoding.length_penalty if decoding.beam > 1 else None,
+        "no_repeat_ngram_size": decoding.no_repeat_ngram or None,
         "suppress_tokens": [place for place, row in enumerate(rows) if row in banned],
         "renormalize_logits": True,
     }

@@ -17,16 +17,17 @@ from mnmt.model.families.descriptions import CONFIG_KEYS
 from mnmt.model.families.names import source_languages
 from mnmt.model.folder import Card, DecodingSettings, Model
 from mnmt.model.positions import FAIRSEQ_FIRST_POSITION, sinusoids
-from mnmt.model.tags import ADDED_TOKENS, Scheme, decoder_prefix
+from mnmt.model.tags import ADDED_TOKENS, Scheme, decoder_prefix, tags_source
 from mnmt.model.transformer import ModelSettings
 from mnmt.settings import validate
 
-#: Keys of generation_config.json that tune their search, with the value at which each does nothing.
+#: Our decoding settings, and the keys of generation_config.json that give them.
+_TAKEN = {"beam": "num_beams", "length_penalty": "length_penalty", "no_repeat_ngram": "no_repeat_ngram_size"}
+#: Its other keys that tune their search, with the value at which each does nothing.
 _PREFERENCES = {
     "do_sample": False,
     "min_length": 0,
     "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "repetition_penalty": 1,
     "encoder_repetition_penalty": 1,
@@ -52,6 +53,8 @@ def import_model(name: str, out: Path, trim_to: Iterable[str] | None = None) -> 
     if trim_to is not None:
         vocabulary, kept = trim(vocabulary, trim_to)
         rows = [rows[row] for row in kept]
+    if untrained := _untrained(theirs, vocabulary, rows):
+        vocabulary = vocabulary.with_first_added(untrained[0])
 
     model = Model.new(card, vocabulary)
     model.set_weights(weights.as_ours(theirs.weights, theirs.family.network, settings, rows), Path(name))
@@ -108,7 +111,7 @@ def _positions(theirs: Checkpoint) -> dict[str, Any]:
 def _scheme(theirs: Checkpoint, rows: list[int]) -> Scheme:
     """The first of the family's that starts the decoder as the checkpoint does."""
     schemes = theirs.family.schemes
-    if not theirs.family.reads_generation_config:  # mBART is trained alike whatever its decoder_start_token_id is
+    if theirs.family.style == "mbart":  # it is trained alike whatever its decoder_start_token_id is
         return schemes[0]
     starts = {theirs.config.decoder_start_token_id, theirs.generation.decoder_start_token_id} - {None}
     for scheme in schemes:
@@ -130,22 +133,19 @@ def _directions(theirs: Checkpoint, vocabulary: Vocabulary) -> list[str]:
 
 
 def _decoding(theirs: Checkpoint, vocabulary: Vocabulary, rows: list[int], scheme: Scheme) -> DecodingSettings:
-    if not theirs.family.reads_generation_config:
-        return DecodingSettings()
     generation = theirs.generation
     _check_token_rules(theirs, vocabulary, rows, scheme)
     if unused := [key for key, idle in _PREFERENCES.items() if getattr(generation, key, None) not in (None, idle)]:
         warnings.warn(f"{theirs.name} has {', '.join(unused)}, which mnmt's search will not use", stacklevel=3)
-    given = {"beam": generation.num_beams, "length_penalty": generation.length_penalty}
-    values = {key: value for key, value in given.items() if value is not None}
-    return validate(DecodingSettings, values, f"num_beams and length_penalty of {theirs.name}")
+    values = {ours: value for ours, key in _TAKEN.items() if (value := getattr(generation, key)) is not None}
+    return validate(DecodingSettings, values, f"{', '.join(_TAKEN.values())} of {theirs.name}")
 
 
 def _check_token_rules(theirs: Checkpoint, vocabulary: Vocabulary, rows: list[int], scheme: Scheme) -> None:
-    """Our search bans the control symbols, ends with `</s>`, and may be given the target's tag. That is all."""
-    banned = {rows[row] for row in vocabulary.never_output()}
+    """Our search bans the control symbols and untrained pieces, ends with `</s>`, and may be given the target's tag."""
+    banned = {rows[row] for row in vocabulary.never_output() + _untrained(theirs, vocabulary, rows)}
     end = {rows[EOS]}
-    tags = {rows[tag] for tag in vocabulary.codes.values()} if scheme == "mbart50" else set()
+    tags = {rows[tag] for tag in vocabulary.codes.values()} if tags_source(scheme) else set()
     allowed: dict[str, set[int]] = {
         "bad_words_ids": banned | end,  # transformers drops a rule against `</s>`
         "suppress_tokens": banned,
@@ -165,6 +165,14 @@ def _check_token_rules(theirs: Checkpoint, vocabulary: Vocabulary, rows: list[in
                 f"{theirs.name} has {key} = {value}, which mnmt's search cannot follow. "
                 "To translate without that rule, remove it from generation_config.json."
             )
+
+
+def _untrained(theirs: Checkpoint, vocabulary: Vocabulary, rows: list[int]) -> list[int]:
+    """The pieces that an export of ours bans, because they were added and are still copies of `<unk>`."""
+    table = theirs.weights[weights.EMBEDDING]
+    banned = set(theirs.generation.suppress_tokens or ())
+    suspects = {ours for ours, row in enumerate(rows) if row in banned}.difference(vocabulary.never_output())
+    return [ours for ours in sorted(suspects) if torch.equal(table[rows[ours]], table[rows[vocabulary.unk]])]
 
 
 def _is_one_of(entry: Any, tokens: set[int]) -> bool:

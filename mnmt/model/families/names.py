@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
+from mnmt.data.codes import closest
 from mnmt.data.languages import standard_code
 
 _LANGUAGE = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -18,7 +19,8 @@ def short_names(codes: Iterable[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for language, group in rivals.items():
         names |= {code: code.replace("-", "_") for code in group}
-        names[min(group, key=lambda code: _unusualness(code, language))] = language
+        usual = language if language in group else closest(language, group) or min(group, key=len)
+        names[usual] = language
     return names
 
 
@@ -39,12 +41,3 @@ def _language(code: str) -> str:
     if len(first) != 3:
         return first
     return _NAMES.get(first) or standard_code(first) or first
-
-
-def _unusualness(code: str, language: str) -> tuple[bool, bool, bool]:
-    """The lowest is the name itself, then a code with no suffix, then one with the language's usual script."""
-    import langcodes
-
-    suffix = code.replace("-", "_").partition("_")[2]
-    script = langcodes.Language.make(language=language).maximize().script
-    return code != language, suffix != "", suffix != script

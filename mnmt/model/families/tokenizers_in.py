@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from mnmt.data.vocabulary import TAG_SPELLINGS, Vocabulary, code_of_tag
-from mnmt.data.vocabulary_extras import Extras, Notes, Style, model_proto
+from mnmt.data.vocabulary_extras import Extras, Notes, Style, model_proto, storable
 from mnmt.errors import MnmtError
 from mnmt.model.families import names
 from mnmt.model.families.checkpoints import Checkpoint
@@ -47,15 +47,25 @@ def _mbart(theirs: Checkpoint) -> Vocabulary:
         )
     backend = json.loads(theirs.tokenizer.backend_tokenizer.to_str())
     scores = dict(backend["model"]["vocab"])
-    table = _fairseq_table(theirs, theirs.tokenizer.get_vocab(), scores)
+    tags = theirs.tokenizer.lang_code_to_id  # not all tokenizer_config.json files leave them marked as special
+    table = _fairseq_table(theirs, theirs.tokenizer.get_vocab(), scores, controls=tags)
     model = _model_of(table, scores)
     model.normalizer_spec.precompiled_charsmap = _character_map(backend)
     return Vocabulary(model.SerializeToString())
 
 
 def _nllb(theirs: Checkpoint) -> Vocabulary:
+    from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES
+
     backend = json.loads(theirs.tokenizer.backend_tokenizer.to_str())
-    table = _fairseq_table(theirs, theirs.tokenizer.get_vocab(), backend["model"]["vocab"])
+    learnt = backend["model"]["vocab"]
+    ids = theirs.tokenizer.get_vocab()
+    if not theirs.numbers_added_tokens():
+        # transformers then drops the tags, or puts `<mask>` before them, which would give each the next one's row.
+        others = sorted(ids.keys() - learnt.keys(), key=ids.__getitem__)
+        added = dict.fromkeys([*FAIRSEQ_LANGUAGE_CODES, "<mask>", *others])
+        ids = learnt | {piece: row for row, piece in enumerate(added, len(learnt))}
+    table = _fairseq_table(theirs, ids, learnt, controls=FAIRSEQ_LANGUAGE_CODES)
     model = _model_of(table, _scores_of_merges(backend["model"]["merges"], table, theirs.name))
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.normalizer_spec.precompiled_charsmap = _character_map(backend)
@@ -146,7 +156,8 @@ def _table(theirs: Checkpoint, ids: Mapping[str, int], learnt: Collection[str], 
     # A row that no token has still has a share of the softmax. sentencepiece takes no empty piece.
     unused = {row: f"<unused row {row}>" for row in range(rows) if not pieces.get(row)}
     pieces |= unused
-    return _Table([pieces[row] for row in range(rows)], controls | set(unused.values()))
+    controls.update(unused.values(), (storable(piece) for piece in ids if "\0" in piece))
+    return _Table([storable(pieces[row]) for row in range(rows)], controls)
 
 
 def _fairseq_table(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mnmt.data.vocabulary import PAD, Vocabulary
-from mnmt.data.vocabulary_extras import Style, model_proto
+from mnmt.data.vocabulary_extras import Style, as_published, model_proto
 from mnmt.model.families.tokenizers_in import marian_pieces, possible_merges
 
 _NAMED = ("<s>", "<pad>", "<mask>")  # the control symbols that have an argument of their own
@@ -27,7 +27,7 @@ def arguments(vocabulary: Vocabulary, style: Style, scratch: Path) -> Arguments:
 def _mbart(vocabulary: Vocabulary, scratch: Path) -> Arguments:
     model = model_proto(vocabulary.serialized)
     keywords = {
-        "vocab": [(each.piece, each.score) for each in model.pieces],
+        "vocab": [(as_published(each.piece), each.score) for each in model.pieces],
         "additional_special_tokens": _other_controls(vocabulary),
         "_spm_precompiled_charsmap": model.normalizer_spec.precompiled_charsmap or None,
     }
@@ -38,7 +38,7 @@ def _nllb(vocabulary: Vocabulary, scratch: Path) -> Arguments:
     model = model_proto(vocabulary.serialized)
     best_first = sorted((each for each in model.pieces if each.type == each.NORMAL), key=lambda each: -each.score)
     keywords = {
-        "vocab": {piece: row for row, piece in enumerate(vocabulary.pieces)},
+        "vocab": _numbered(vocabulary.pieces),
         "merges": possible_merges([each.piece for each in best_first]),
         "extra_special_tokens": _other_controls(vocabulary),
         "src_lang": vocabulary.pieces[vocabulary.tag("en" if vocabulary.knows("en") else vocabulary.languages[0])],
@@ -55,9 +55,9 @@ def _m2m100(vocabulary: Vocabulary, scratch: Path) -> Arguments:
 
     assert vocabulary.splitters is not None
     lists = FAIRSEQ_LANGUAGE_CODES
-    language_codes = next(name for name, codes in lists.items() if all(map(vocabulary.knows, codes)))
+    language_codes = next(name for name, codes in lists.items() if all(map(vocabulary.names, codes)))
     first_tag = vocabulary.tag(lists[language_codes][0])
-    last = [row for row in vocabulary.controls if row >= first_tag]
+    last = [row for row in _special(vocabulary) if row >= first_tag]
     first = sorted(set(range(len(vocabulary))).difference(last))
 
     pieces = vocabulary.pieces
@@ -81,7 +81,7 @@ def _marian(vocabulary: Vocabulary, scratch: Path) -> Arguments:
         "target_spm": _write(scratch / "target.spm", splitters.target if splitters else vocabulary.serialized),
         "vocab": _write_json(scratch / "vocab.json", [pieces[row] for row in rows]),
         "target_lang": vocabulary.notes.untagged,
-        "additional_special_tokens": [pieces[row] for row in vocabulary.controls if row != PAD],
+        "additional_special_tokens": [pieces[row] for row in _special(vocabulary) if row != PAD],
     }
     return Arguments(keywords, rows)
 
@@ -94,8 +94,17 @@ _WRITERS: dict[Style, Callable[[Vocabulary, Path], Arguments]] = {
 }
 
 
+def _special(vocabulary: Vocabulary) -> list[int]:
+    """Our control symbols, but for those that are ordinary pieces to them."""
+    return [row for row in vocabulary.controls if "\0" not in as_published(vocabulary.pieces[row])]
+
+
+def _numbered(pieces: list[str]) -> dict[str, int]:
+    return {as_published(piece): place for place, piece in enumerate(pieces)}
+
+
 def _other_controls(vocabulary: Vocabulary) -> list[str]:
-    return [vocabulary.pieces[row] for row in vocabulary.controls if vocabulary.pieces[row] not in _NAMED]
+    return [vocabulary.pieces[row] for row in _special(vocabulary) if vocabulary.pieces[row] not in _NAMED]
 
 
 def _write(path: Path, content: bytes) -> str:
@@ -104,4 +113,4 @@ def _write(path: Path, content: bytes) -> str:
 
 
 def _write_json(path: Path, pieces: list[str]) -> str:
-    return _write(path, json.dumps({piece: place for place, piece in enumerate(pieces)}).encode())
+    return _write(path, json.dumps(_numbered(pieces)).encode())
