@@ -1,6 +1,7 @@
-"""Adds languages to a finished vocabulary: their tags, and pieces for the characters that it lacks.
+"""Adds languages to a finished vocabulary: their tags, and pieces that are learnt from their text.
 
-Every new piece has such a character and comes after the old pieces. So other text keeps its pieces and their rows.
+Every new piece has a character that the vocabulary lacked, and comes after the old pieces. So other text keeps its
+pieces and their rows.
 """
 
 import collections

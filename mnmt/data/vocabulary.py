@@ -68,7 +68,7 @@ class Vocabulary:
         for code, tag in self.codes.items():
             language = self.notes.names.get(code, code.partition("_")[0] if self._has_bare_tags else code)
             self._tags[code if language in self._tags else language] = tag  # an earlier code may have the short name
-        self._found: dict[str, int | None] = self._tags | self.codes  # by each code that has been asked for
+        self._found: dict[str, int | None] = {**self._tags, **self.codes}  # by each code that has been asked for
         self.mask: int = self._processor.piece_to_id("<mask>") if self._has_bare_tags else self.unk
 
     def _find_codes(self) -> dict[str, int]:

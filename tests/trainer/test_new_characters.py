@@ -85,9 +85,9 @@ def test_a_character_gets_a_piece_which_is_learnt_and_exported(family, imported,
 
     write_pairs(text, "train", PAIRS[:1])
     write_pairs(text, "valid", [("Der Hund Hund.", "the’dog dog")])
-    settings = [*ONE_WAY, "model.dropout=0", "training.learning_rate=0.01", "training.validate_every=80"]
+    settings = [*ONE_WAY, "model.dropout=0", "training.learning_rate=0.004", "training.validate_every=150"]
     settings += ["training.validation.best_by=update", "training.validation.keep_start=false"]
-    stage = tune(start, text, tmp_path / "run", *settings, "training.updates=80", "training.save_every=80")
+    stage = tune(start, text, tmp_path / "run", *settings, "training.updates=150", "training.save_every=150")
     assert Translator.load(stage, device="cpu").translate(["Der Hund."], source="de", to="en") == ["the’dog"]
 
     export_model(stage, tmp_path / "exported")

@@ -14,6 +14,7 @@ from small_checkpoints import WRITERS
 
 import mnmt
 from mnmt import MnmtError, Translator
+from mnmt.criss.loop import run_criss
 from mnmt.data.merges import learn_merges
 from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
@@ -138,8 +139,6 @@ def test_a_source_gets_pieces_and_no_tag(start, text, tmp_path):
 
 
 def test_criss_mines_for_a_language_that_came_as_monolingual_text(start, text, tmp_path):
-    from mnmt.criss.loop import run_criss
-
     monolingual = "data.monolingual=[{languages=['en', 'xa'], files='train.{lang}', join=1}]"
     settings = [monolingual, "data.new_languages.xa={}", "stages.tuned.denoising=1", "training.updates=1"]
     settings += ["criss={pairs=['en-xa'], rounds=1, threshold=0, min_pairs=2}", "decoding.beam=1"]
