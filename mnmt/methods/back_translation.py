@@ -239,9 +239,12 @@ class BackTranslation(Method):
                     first_line=start,
                 )
                 own = orders[language, into][start : start + _LINES]
-                encoded = vocabulary.encode(job.translate([order.text for order in own]))
+                texts = job.translate([order.text for order in own])
                 cut_short = {note.line for note in job.notes}  # most of these repeat themselves without end
-                for line, (order, pieces) in enumerate(zip(own, encoded, strict=True), start):
+                for line, (order, text) in enumerate(zip(own, texts, strict=True), start):
+                    (pieces,) = vocabulary.encode([text], target=order.is_target)
+                    if vocabulary.unk in pieces:  # Marian and M2M100 can write what they then split otherwise
+                        continue
                     is_loop = self.settings.drop_loops and _repeats(pieces) > order.repeats
                     if line not in cut_short and not is_loop and 0 < len(pieces) <= self.model.card.max_length:
                         made[order.place] = _Made(order.is_target, vocabulary.tag(into), np.array(pieces, np.int64))

@@ -18,6 +18,8 @@ from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto
+from mnmt.decoding.job import Job
+from mnmt.methods.back_translation import BackTranslation
 from mnmt.model.export import export
 from mnmt.model.families.exporting import export_model
 from mnmt.model.families.importing import import_model
@@ -165,6 +167,24 @@ def test_what_cannot_be_learnt_is_left_out_and_counted(reason, imported, text, t
     write_pairs(text, "train", PAIRS[:1])
     with pytest.raises(MnmtError, match=r"0 pairs kept.* 1 for what the vocabulary lacks"):
         prepared(start, text, tmp_path / "none", *settings)
+
+
+def test_back_translation_splits_a_sentence_by_its_role_and_drops_one_with_unk(imported, corpus, tmp_path, monkeypatch):
+    made = []
+    translate = BackTranslation._translate
+
+    def noted(self, orders):
+        found = translate(self, orders)
+        made.extend(found.values())
+        return found
+
+    monkeypatch.setattr(BackTranslation, "_translate", noted)
+    monkeypatch.setattr(Job, "translate", lambda _, lines: [["the dog", "the ∞"][i % 2] for i in range(len(lines))])
+    settings = ["data.train=[{pairs=['en-de', 'en-fr'], files='train.{lang}'}]", "training.updates=1"]
+    settings += ["training.back_translation={share=0.5, forward_share=1, renew_every=30}"]
+    vocabulary = Vocabulary.load(tune(imported("tagged marian"), corpus, tmp_path, *settings))
+    wanted = {(role, *vocabulary.encode(["the dog"], target=role)[0]) for role in (False, True)}
+    assert {(each.is_target, *each.pieces) for each in made} == wanted
 
 
 def test_a_control_character_gets_no_piece(imported, text, tmp_path):
