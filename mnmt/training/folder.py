@@ -126,6 +126,8 @@ class RunFolder:
         free = {*HARMLESS, "teacher"}  # which may move, and so is known by its weights
         if stored.stage.validation.decisive == stage.validation.decisive:
             free.add("validation")
+        if stage.warmup is None:
+            free.add("warmup")  # the stage keeps the one that it began with
         if stage.epochs:
             free.add("updates")  # they follow from the other keys
         changed = changes(stored.stage, stage, folder.path, path=f"stages.{name}", free=free)

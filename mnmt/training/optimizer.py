@@ -21,15 +21,15 @@ _GROWTH_INTERVAL = 2000  # updates between two doublings of the loss scale
 
 def learning_rate(stage: Stage, update: Tensor) -> Tensor:
     """The rate of update number `update`, counted from 1. It rises in a straight line over the warm-up."""
-    warmup = max(stage.warmup, 1)
+    warmup = max(stage.rise, 1)
     if stage.schedule == "inverse_sqrt":
         falling = (warmup / update).sqrt()
     elif stage.schedule == "constant":
         falling = torch.ones_like(update)
     else:
-        share_left = (stage.updates + 1 - update) / (stage.updates - stage.warmup + 1)
+        share_left = (stage.updates + 1 - update) / (stage.updates - stage.rise + 1)
         falling = share_left**stage.power
-    return stage.learning_rate * torch.where(update <= stage.warmup, update / warmup, falling)
+    return stage.learning_rate * torch.where(update <= stage.rise, update / warmup, falling)
 
 
 class LossScale:

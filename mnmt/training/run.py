@@ -183,6 +183,9 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
     )
     if stage.epochs is not None:
         stage = with_defaults(stage, updates=_updates_of_its_epochs(stage, folder, inputs))
+    if stage.warmup is None:  # it stays as the stage began, so that a longer stage has no jump in its rate
+        stored = folder.header()
+        stage = with_defaults(stage, warmup=(stored.stage if stored else stage).rise)
     methods = Methods(stage)
     if not folder.is_only_a_model():
         for method in methods:
@@ -201,7 +204,7 @@ def _updates_of_its_epochs(stage: Stage, folder: StageFolder, inputs: StageInput
         return stored.stage.updates  # so that its schedule stays, even on another number of processes
     batches = stage.epochs * feed.batches_in_an_epoch(inputs, Methods(stage))
     updates = math.ceil(batches / (stage.accumulate * inputs.world.size))
-    if inputs.world.leads and updates <= stage.warmup:
+    if inputs.world.leads and stage.warmup is not None and updates <= stage.warmup:
         console.print(
             f"warning: stage {folder.name} has {updates} updates in its {stage.epochs:g} epochs, so it ends within "
             f"its warmup of {stage.warmup}. Lower stages.{folder.name}.warmup."

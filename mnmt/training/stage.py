@@ -122,8 +122,8 @@ class Stage(Settings):
     """Whose fused Adam"""
     learning_rate: PositiveFloat = 7e-4
     """The peak"""
-    warmup: Updates = 4000
-    """The updates of the linear rise to that peak"""
+    warmup: Updates | None = None
+    """The updates of the linear rise to that peak. By default a tenth of the stage's, and 4,000 at most"""
     schedule: Literal["inverse_sqrt", "polynomial", "constant"] = "inverse_sqrt"
     """How the rate goes on. A polynomial falls towards 0 at `updates`"""
     power: NonNegativeFloat = 1.0
@@ -160,3 +160,8 @@ class Stage(Settings):
         if self.denoising == 1:  # the validation set is then monolingual text, with noise that is drawn by the batch
             keys |= {"noise", "batch_tokens"}
         return self.model_dump(include=keys) | self.validation.decisive
+
+    @property
+    def rise(self) -> int:
+        """`warmup`, or its default."""
+        return min(4000, self.updates // 10) if self.warmup is None else self.warmup

@@ -123,6 +123,15 @@ def test_epochs_that_end_within_the_warmup_are_warned_of(start, corpus, tmp_path
     assert "ends within its warmup of 4000. Lower stages.tuned.warmup" in capsys.readouterr().err
 
 
+def test_the_default_warmup_is_a_tenth_of_the_stage_as_it_began(start, corpus, tmp_path):
+    for updates in (20, 30):
+        overrides = [f"initial_model={start}", f"data.folder={corpus}", f"training.updates={updates}"]
+        recipe = parse_recipe(TUNE.replace("warmup = 0", ""), [*overrides, "training.validate_every=99"], "tune.toml")
+        mnmt.train(recipe, tmp_path, device="cpu", allow_changes=updates == 30)
+    mnmt.train(recipe, tmp_path, device="cpu")
+    assert [line["learning_rate"] for line in log(tmp_path / "tuned")] == pytest.approx([5e-4] + [1e-3] * 29)
+
+
 def test_the_nearer_length_wins():
     def lengths(text, *overrides):
         return [(stage.epochs, stage.updates) for stage in parse_recipe(text, overrides, "test").stages.values()]
