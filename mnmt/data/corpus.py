@@ -245,7 +245,7 @@ class NewLanguage(Settings):
     like: Language | None = None
     """The language whose tag its own starts as. By default it is the mean of all tags"""
     pieces: int = Field(default=2000, ge=0, le=1 << 20)
-    """The most pieces to add for characters that the vocabulary lacks"""
+    """The most pieces to learn for its new characters. One that would still be `<unk>` gets a piece beyond these"""
 
 
 class DataSettings(Settings):
