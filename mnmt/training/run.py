@@ -96,13 +96,28 @@ def _prepare_data(recipe: Recipe, run: RunFolder, allow_changes: bool) -> None:
         recipe = run.continued(recipe)
         is_new = not run.data.exists()
         run.check_shared(recipe)
-        owner = recipe.initial_model or next(iter(recipe.outside_teachers().values()), None)
-        vocabulary = Vocabulary.load(owner) if owner else None
-        prepare_data(recipe.data, run.data, vocabulary, tags_source=tags_source(recipe.model.tags))
+        teacher = next(map(Vocabulary.load, recipe.outside_teachers().values()), None)
+        frozen = _with_the_first_embedding(recipe)
+        prepare_data(
+            recipe.data,
+            run.data,
+            Vocabulary.load(recipe.initial_model) if recipe.initial_model else teacher,
+            tags_source=tags_source(recipe.model.tags),
+            may_grow=not frozen,
+            teacher=teacher,
+        )
         data = PreparedData(run.data)
         run.check_data(data)
+        for name in frozen:
+            if data.manifest.added_pieces and not run.stage(name).has_begun():
+                raise run.another_run([f"stages.{name} freezes the embedding, and the data has new pieces to learn"])
         if is_new and not run.has_begun():  # so that run.json describes this data, whatever is refused later
             run.write(recipe, data)
+
+
+def _with_the_first_embedding(recipe: Recipe) -> list[str]:
+    """The stages that freeze the embedding before any has trained it. To them, a new piece would be `<unk>`."""
+    return [name for name, stage in recipe.stages.items() if stage.start_from is None and "embedding" in stage.freeze]
 
 
 def _settled(recipe: Recipe, run: RunFolder) -> Lineage:
@@ -168,6 +183,9 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
     )
     if stage.epochs is not None:
         stage = with_defaults(stage, updates=_updates_of_its_epochs(stage, folder, inputs))
+    if stage.warmup is None:  # it stays as the stage began, so that a longer stage has no jump in its rate
+        stored = folder.header()
+        stage = with_defaults(stage, warmup=(stored.stage if stored else stage).rise)
     methods = Methods(stage)
     if not folder.is_only_a_model():
         for method in methods:
@@ -186,7 +204,7 @@ def _updates_of_its_epochs(stage: Stage, folder: StageFolder, inputs: StageInput
         return stored.stage.updates  # so that its schedule stays, even on another number of processes
     batches = stage.epochs * feed.batches_in_an_epoch(inputs, Methods(stage))
     updates = math.ceil(batches / (stage.accumulate * inputs.world.size))
-    if inputs.world.leads and updates <= stage.warmup:
+    if inputs.world.leads and stage.warmup is not None and updates <= stage.warmup:
         console.print(
             f"warning: stage {folder.name} has {updates} updates in its {stage.epochs:g} epochs, so it ends within "
             f"its warmup of {stage.warmup}. Lower stages.{folder.name}.warmup."
