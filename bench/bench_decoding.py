@@ -18,14 +18,15 @@ import torch
 
 from counting import HostReads, Operators
 from measure import DEVICE, OURS, Contender
-from mnmt import Translator, graphs
+from mnmt import Translator
+from mnmt.conversion.ctranslate import export, specification
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS, PAD
 from mnmt.decoding.native import native_engine
 from mnmt.decoding.search import TorchEngine
 from mnmt.model import attention
-from mnmt.model.export import export, specification
 from mnmt.model.folder import Model
+from mnmt.support import graphs
 from mnmt_kernels.best import reference as best
 from mnmt_kernels.decode import reference
 from mnmt_kernels.decode.problem import Batch, Rules

@@ -7,8 +7,8 @@ import torch
 from measure import DEVICE, OURS, Contender
 from mnmt.data.batching import cut_by_tokens
 from mnmt.data.vocabulary import PAD
-from mnmt.devices import autocast, choose_device, choose_dtype
-from mnmt.embedding.encoders import pooled_states
+from mnmt.mining.embedding.encoders import pooled_states
+from mnmt.support.devices import autocast, choose_device, choose_dtype
 from translation import ENCODER_SIZES, MAX_LENGTH, make_models, padded
 
 

@@ -14,10 +14,10 @@ from mnmt.data.batching import Position
 from mnmt.data.prepared import PreparedData
 from mnmt.model import attention
 from mnmt.model.folder import Card, Model
+from mnmt.support.world import World
 from mnmt.training.chosen import Methods
 from mnmt.training.feed import Feed
 from mnmt.training.stage import Stage
-from mnmt.world import World
 from translation import SIZES, make_models, make_network
 from updates import CROSSCONST, PeerTraining, Training, drawn_from, pairs_of_each_batch
 

@@ -17,11 +17,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from mnmt.bitext.gold import Quality
 from mnmt.criss.lexical import cooccurrence, search
 from mnmt.criss.lexical.lexicon import Entries
 from mnmt.data.text import read_lines
-from mnmt.tables import Table
+from mnmt.mining.bitext.gold import Quality
+from mnmt.support.tables import Table
 
 SENTENCES = 14_000
 THRESHOLD = 1.1  # that of criss-multi30k-unsupervised

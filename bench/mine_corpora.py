@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mnmt.data.text import read_lines
-from mnmt.embedding.encoders import Embeddings, load_encoder
+from mnmt.mining.embedding.encoders import Embeddings, load_encoder
 
 _CAPTIONS = 3000  # pairs of Multi30k
 _UNTRANSLATED = 2200  # lines of each side of Belopsem, beside its pairs

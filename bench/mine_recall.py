@@ -15,12 +15,12 @@ from pathlib import Path
 import torch
 
 from mnmt.data.text import read_lines
-from mnmt.embedding.encoders import load_encoder
 from mnmt.mining import Approximate, two_way_top_k
-from mnmt.mining._approximate import Indexed
-from mnmt.mining._job import Job, Y
-from mnmt.mining._options import DEFAULT_BUDGET
-from mnmt.vectors.rows import Rows
+from mnmt.mining.embedding.encoders import load_encoder
+from mnmt.mining.options import DEFAULT_BUDGET
+from mnmt.mining.search.approximate import Indexed
+from mnmt.mining.search.job import Job, Y
+from mnmt.mining.vectors.rows import Rows
 from mnmt_kernels.mining.keys import NO_KEY, scores_of
 
 CPU = torch.device("cpu")

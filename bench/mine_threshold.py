@@ -16,9 +16,9 @@ import torch
 
 from mine_corpora import Case, Embedded, embedded
 from mnmt.mining import SearchOptions, ranking
-from mnmt.tables import Table
-from mnmt.vectors.rows import Rows
-from mnmt.vectors.threshold import are_above
+from mnmt.mining.vectors.rows import Rows
+from mnmt.mining.vectors.threshold import are_above
+from mnmt.support.tables import Table
 
 ENCODERS = ["sentence-transformers/LaBSE", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
 SHARES = (0.02, 0.1, 0.5, 1.0)

@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 import mnmt
-from mnmt import storage
 from mnmt.data.text import read_lines, write_lines
+from mnmt.support import storage
 
 #: The first of each script's letters that are used. Other languages have Latin ones.
 SCRIPTS = dict.fromkeys(["be", "bg", "kk", "mn", "ru", "sr"], "а") | {

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from measure import OURS
-from mnmt.tables import Table
+from mnmt.support.tables import Table
 
 Result = dict[str, Any]
 

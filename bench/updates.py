@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 import peers
-from mnmt import graphs
 from mnmt.data.batching import Position, training_batches
 from mnmt.data.prepared import Stream, TextStream
 from mnmt.data.vocabulary import EOS, PAD, UNK
-from mnmt.devices import autocast, choose_device, choose_dtype
 from mnmt.model.transformer import Transformer
+from mnmt.support import graphs
+from mnmt.support.devices import autocast, choose_device, choose_dtype
+from mnmt.support.world import World
 from mnmt.training import startup
 from mnmt.training.chosen import Methods
 from mnmt.training.feed import Feed
 from mnmt.training.method import StageInputs
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
-from mnmt.world import World
 from translation import MAX_LENGTH, Size, padded
 
 TAG = 3

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from mnmt.decoding.results import Hypothesis, PairScore
     from mnmt.decoding.sampling import Sampling
     from mnmt.decoding.translator import Translator
-    from mnmt.errors import MnmtError
-    from mnmt.evaluating import evaluate
+    from mnmt.evaluation.api import evaluate
+    from mnmt.support.errors import MnmtError
     from mnmt.training.recipe_file import load_recipe
     from mnmt.training.run import prepare, train
 
@@ -33,11 +33,11 @@ __all__ = [
 # Loaded on first use, so that `import mnmt.losses` brings in nothing of the trainer.
 _HOMES = {
     "Hypothesis": "decoding.results",
-    "MnmtError": "errors",
+    "MnmtError": "support.errors",
     "PairScore": "decoding.results",
     "Sampling": "decoding.sampling",
     "Translator": "decoding.translator",
-    "evaluate": "evaluating",
+    "evaluate": "evaluation.api",
     "load_recipe": "training.recipe_file",
     "prepare": "training.run",
     "train": "training.run",

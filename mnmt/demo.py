@@ -4,14 +4,14 @@ import dataclasses
 import json
 from pathlib import Path
 
-from mnmt import storage
 from mnmt.data.corpus import find_bitexts
 from mnmt.data.text import read_lines
 from mnmt.data.toy import write_toy_corpus
 from mnmt.decoding.translator import Translator
-from mnmt.errors import MnmtError
 from mnmt.evaluation.scores import Scores, evaluate
-from mnmt.terminal import console
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.terminal import console
 from mnmt.training import run
 from mnmt.training.folder import RunFolder
 from mnmt.training.recipe_file import load_recipe, parse_recipe

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mnmt.data.text import read_lines
-from mnmt.embedding.encoders import load_encoder
-from mnmt.tables import Table
+from mnmt.mining.embedding.encoders import load_encoder
+from mnmt.support.tables import Table
 
 LANGUAGES = ("en", "de", "fr", "cs")
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt import MnmtError, storage
-from mnmt.errors import import_extra
+from mnmt import MnmtError
+from mnmt.support import storage
+from mnmt.support.errors import import_extra
 from mnmt.training import journal
 from mnmt.training.chosen import Methods
 from mnmt.training.folder import RunFolder

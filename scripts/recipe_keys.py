@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 
 Settings.model_config["use_attribute_docstrings"] = True  # before any settings are defined. It makes that slow
 

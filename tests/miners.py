@@ -13,7 +13,7 @@ import nanobind
 import pytest
 
 import mnmt_kernels
-from mnmt.mining._approximate import Indexed
+from mnmt.mining.search.approximate import Indexed
 from mnmt_kernels.mining import backends, reference
 
 ROOT = Path(__file__).parents[1]

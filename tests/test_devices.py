@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from mnmt import MnmtError, devices
+from mnmt import MnmtError
+from mnmt.support import devices
 
 CARD = torch.device("cuda")
 

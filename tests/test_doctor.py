@@ -14,9 +14,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from mnmt import MnmtError, devices, torch_builds
+from mnmt import MnmtError
 from mnmt.cli.main import app
 from mnmt.doctor import findings as doctor
+from mnmt.support import devices, torch_builds
 from mnmt_kernels import cpu
 from mnmt_kernels.decode import cpu as decode_cpu
 from mnmt_kernels.loss import backends

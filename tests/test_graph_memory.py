@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import emulated_graphs
-from mnmt import graphs
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding.search import TorchEngine
+from mnmt.support import graphs
 from mnmt_kernels.decode.problem import Rules
 from searches import random_batch, random_network, search
 

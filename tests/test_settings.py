@@ -1,6 +1,6 @@
 """How two sets of settings are told apart."""
 
-from mnmt.settings import Settings, changes, differences
+from mnmt.support.settings import Settings, changes, differences
 
 
 class Example(Settings):

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from mnmt import MnmtError, storage
+from mnmt import MnmtError
+from mnmt.support import storage
 
 
 def test_two_writers_of_one_file_each_leave_it_whole(tmp_path):

@@ -17,7 +17,7 @@ from mnmt.cli.options import (
     NoRepeatNgram,
     SplitSentences,
 )
-from mnmt.terminal import console
+from mnmt.support.terminal import console
 
 _Several = list[str] | None
 
@@ -78,7 +78,7 @@ def evaluate(
     precision: DecodingPrecision = "fp32",
 ) -> None:
     """Score models in every direction. It prints BLEU, chrF and the share in the wrong language, as tables."""
-    from mnmt import evaluating
+    from mnmt.evaluation import api as evaluating
 
     evaluation = evaluating.evaluate(
         model,

@@ -15,8 +15,8 @@ from typer import Argument, Option
 
 from mnmt.cli import evaluating, mining, translating
 from mnmt.cli.options import AllowChanges, Data, Device, ModelPath, NewFolder, Overrides, RecipePath, RunFolder
-from mnmt.errors import MnmtError, is_out_of_memory
-from mnmt.terminal import console
+from mnmt.support.errors import MnmtError, is_out_of_memory
+from mnmt.support.terminal import console
 
 if TYPE_CHECKING:
     from mnmt.training.recipe import Recipe
@@ -114,8 +114,8 @@ def export(
     quantization: Annotated[str | None, Option(help="int8, float16, or another of CTranslate2's types.")] = None,
 ) -> None:
     """Convert a model for CTranslate2 or transformers."""
-    from mnmt.model.export import export
-    from mnmt.model.families.exporting import export_model
+    from mnmt.conversion.ctranslate import export
+    from mnmt.conversion.exporting import export_model
 
     if kind == "ctranslate2":
         export(model, out, quantization)
@@ -137,8 +137,8 @@ def import_(
     ] = None,
 ) -> None:
     """Make a model from a transformers checkpoint. It takes mBART, NLLB, M2M100 or Marian, with its tokenizer."""
+    from mnmt.conversion.importing import import_model
     from mnmt.data.formats.reader import read_sentences
-    from mnmt.model.families.importing import import_model
 
     if missing := [path for path in trim or () if not path.is_file()]:
         raise MnmtError(f"there is no file {missing[0]}")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from mnmt.cli.options import Device, Precision
-from mnmt.errors import MnmtError
-from mnmt.terminal import console
+from mnmt.support.errors import MnmtError
+from mnmt.support.terminal import console
 
 if TYPE_CHECKING:
-    from mnmt.bitext.mine import Result
+    from mnmt.mining.bitext.mine import Result
 
 _ENCODER = "One of mnmt's models, or a sentence-transformers model's folder or name."
 Pooling = Annotated[Literal["mean", "max"], Option(help="Of an mnmt model's states.")]
@@ -109,11 +109,11 @@ def mine(
 
     For many GPUs: torchrun --nproc-per-node N -m mnmt mine ...
     """
-    from mnmt.bitext.mine import run
-    from mnmt.bitext.reading import TextFile
-    from mnmt.bitext.request import Cleaning, Embedding, Inputs, Mining, Outputs, Request
     from mnmt.data.corpus import CleanSettings
-    from mnmt.settings import validate
+    from mnmt.mining.bitext.mine import run
+    from mnmt.mining.bitext.reading import TextFile
+    from mnmt.mining.bitext.request import Cleaning, Embedding, Inputs, Mining, Outputs, Request
+    from mnmt.support.settings import validate
 
     has_ids = ids or output_ids or gold is not None
     source = TextFile(src, encoding, ids=has_ids, language=src_lang, column=src_column, column_flag="--src-column")
@@ -185,8 +185,8 @@ def embed(
     precision: Precision = "fp32",
 ) -> None:
     """Write an embedding for each line. A blank line's is zero."""
-    from mnmt.bitext.embed import embed_file
-    from mnmt.bitext.reading import TextFile
+    from mnmt.mining.bitext.embed import embed_file
+    from mnmt.mining.bitext.reading import TextFile
 
     written = embed_file(
         TextFile(text, encoding, ids=ids, column=column),
@@ -214,7 +214,7 @@ def similarity(
 ) -> None:
     """Score similarity search. It prints how often a sentence's nearest is its translation, for every direction."""
     from mnmt.cli.tables import print_accuracies
-    from mnmt.embedding.similarity import Similarity, compare_encoders, find_multi_way
+    from mnmt.mining.embedding.similarity import Similarity, compare_encoders, find_multi_way
 
     def report(result: Similarity) -> None:
         print_accuracies(f"{result.encoder}: similarity search, {result.mean:.1f}% on average", result.accuracies)

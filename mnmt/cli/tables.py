@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from mnmt.bitext.gold import Quality
 from mnmt.evaluation.layout import TITLES, written
 from mnmt.evaluation.scores import METRICS, Scores
-from mnmt.tables import Table
+from mnmt.mining.bitext.gold import Quality
+from mnmt.support.tables import Table
 
 
 def print_averages(rows: dict[str, tuple[Scores, bool]]) -> None:

@@ -18,7 +18,7 @@ from mnmt.cli.options import (
     Pivot,
     SplitSentences,
 )
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 if TYPE_CHECKING:
     from mnmt.decoding.sampling import Sampling
@@ -121,8 +121,8 @@ def _sampling(is_wanted: bool, **options: float | None) -> "Sampling | None":
 
 
 def _check_output(output: Path | None, model: Path, *inputs: Path) -> None:
-    from mnmt import storage
     from mnmt.model.folder import model_files
+    from mnmt.support import storage
 
     if output is not None:
         storage.check_output_file(output, [*inputs, *model_files(model)])

@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mnmt import storage
-from mnmt.bitext.estimates import Scored
-from mnmt.bitext.filters import copies_among
-from mnmt.bitext.lines import Lines, Numbers
 from mnmt.criss.lexical.search import search
 from mnmt.criss.text import sentences_file
 from mnmt.data.formats.quoting import scored_row
 from mnmt.data.text import read_lines, write_lines
-from mnmt.embedding.encoders import Encoder
-from mnmt.embedding.whitening import whitened
-from mnmt.errors import MnmtError
 from mnmt.mining import Approximate, SearchOptions, open_embeddings, ranking, score_pairs
+from mnmt.mining.bitext.estimates import Scored
+from mnmt.mining.bitext.filters import copies_among
+from mnmt.mining.bitext.lines import Lines, Numbers
+from mnmt.mining.embedding.encoders import Encoder
+from mnmt.mining.embedding.whitening import whitened
 from mnmt.mining.threshold import Estimate
-from mnmt.settings import Settings, validate
-from mnmt.vectors.rows import Rows
-from mnmt.world import World
+from mnmt.mining.vectors.rows import Rows
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings, validate
+from mnmt.support.world import World
 
 
 class _Stored(Settings):

@@ -2,15 +2,15 @@
 
 import torch
 
-from mnmt.bitext.lines import Lines
 from mnmt.criss import candidates, selection, text
 from mnmt.criss.lexical.words import check_text
 from mnmt.criss.plan import Plan
 from mnmt.criss.record import FILE_NAME, RoundSettings
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.errors import MnmtError, import_extra
-from mnmt.settings import changes, validate
-from mnmt.terminal import console
+from mnmt.mining.bitext.lines import Lines
+from mnmt.support.errors import MnmtError, import_extra
+from mnmt.support.settings import changes, validate
+from mnmt.support.terminal import console
 from mnmt.training.adam import check_apex
 from mnmt.training.folder import HARMLESS
 

@@ -6,15 +6,15 @@ import functools
 from pathlib import Path
 from typing import cast
 
-from mnmt import storage, world
 from mnmt.criss import checks, mining, report, scoring, text
 from mnmt.criss.plan import Plan
 from mnmt.criss.record import FILE_NAME, Record, Scoring
 from mnmt.data.corpus import find_bitexts
-from mnmt.errors import MnmtError
 from mnmt.model.folder import Model, weights_digest
-from mnmt.settings import changes
-from mnmt.terminal import console
+from mnmt.support import storage, world
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import changes
+from mnmt.support.terminal import console
 from mnmt.training import defaults, run
 from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe

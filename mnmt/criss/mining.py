@@ -3,17 +3,17 @@
 import functools
 from pathlib import Path
 
-from mnmt import storage
-from mnmt.bitext import estimates
 from mnmt.criss import candidates, selection
 from mnmt.criss.plan import Plan
 from mnmt.criss.record import FILE_NAME, Record, RoundSettings
 from mnmt.data.corpus import find_bitexts
 from mnmt.data.vocabulary import Vocabulary
+from mnmt.mining.bitext import estimates
 from mnmt.model.folder import weights_digest
-from mnmt.settings import changes
-from mnmt.terminal import console
-from mnmt.world import World
+from mnmt.support import storage
+from mnmt.support.settings import changes
+from mnmt.support.terminal import console
+from mnmt.support.world import World
 
 #: A pair's candidates do not depend on these.
 _AFTER_SEARCH = {"pairs", "threshold", "max_pairs", "fill_to", "training", "warm_start"}

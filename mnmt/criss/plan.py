@@ -8,7 +8,7 @@ import torch
 from mnmt.criss import text
 from mnmt.criss.record import Record, RoundSettings
 from mnmt.data.corpus import Corpus, find_bitexts
-from mnmt.embedding.encoders import Encoder, load_encoder
+from mnmt.mining.embedding.encoders import Encoder, load_encoder
 from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe
 from mnmt.training.rounds import EveryRound

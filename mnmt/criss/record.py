@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import pydantic
 
-from mnmt import storage
 from mnmt.mining.threshold import Estimate
 from mnmt.model.folder import DecodingSettings
-from mnmt.settings import Settings, validate
+from mnmt.support import storage
+from mnmt.support.settings import Settings, validate
 from mnmt.training.rounds import EveryRound
 
 FILE_NAME = "round.json"

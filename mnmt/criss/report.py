@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
 from mnmt.criss.record import Mined, Record, RoundSettings
-from mnmt.tables import Table
-from mnmt.terminal import console
+from mnmt.support import storage
+from mnmt.support.tables import Table
+from mnmt.support.terminal import console
 
 TABLE = "report.md"
 PLOT = "report.png"

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from mnmt.bitext.lines import Lines
 from mnmt.criss.record import Scored, Scoring
 from mnmt.criss.text import sentences_file
 from mnmt.data.corpus import Bitext
 from mnmt.decoding.translator import Translator
-from mnmt.embedding.encoders import Encoder, load_encoder
-from mnmt.embedding.similarity import accuracies
-from mnmt.embedding.whitening import whitened
 from mnmt.evaluation.scores import evaluate
+from mnmt.mining.bitext.lines import Lines
+from mnmt.mining.embedding.encoders import Encoder, load_encoder
+from mnmt.mining.embedding.similarity import accuracies
+from mnmt.mining.embedding.whitening import whitened
 from mnmt.model.folder import DecodingSettings
 
 

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mnmt.bitext.estimates import SHOWN, Examples, Scored
-from mnmt.bitext.gold import Quality
 from mnmt.criss import candidates
 from mnmt.criss.record import Histogram, Mined
 from mnmt.data.cleaning import fingerprint
 from mnmt.data.corpus import Bitext
 from mnmt.data.text import write_lines
 from mnmt.data.writer import held_out
-from mnmt.errors import MnmtError
+from mnmt.mining.bitext.estimates import SHOWN, Examples, Scored
+from mnmt.mining.bitext.gold import Quality
 from mnmt.mining.threshold import Estimate
+from mnmt.support.errors import MnmtError
 
 Key = tuple[bytes, bytes]  # the fingerprints of a pair's two sentences
 _BINS = 20

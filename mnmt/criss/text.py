@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mnmt import storage
 from mnmt.data import cleaning, spaces
 from mnmt.data.corpus import (
     Bitext,
@@ -23,9 +22,10 @@ from mnmt.data.corpus import (
 )
 from mnmt.data.formats.layout import Row
 from mnmt.data.text import changed_texts, digest, write_lines
-from mnmt.errors import MnmtError
-from mnmt.settings import changes
-from mnmt.terminal import console
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import changes
+from mnmt.support.terminal import console
 
 FOLDER = "text"
 MANIFEST = "text.json"

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from mnmt.data.corpus import Bitext, CleanSettings, Text, name_files
 from mnmt.data.formats.layout import Row
 from mnmt.data.languages import is_clearly_not, is_identifiable
-from mnmt.terminal import console
+from mnmt.support.terminal import console
 
 # For str.translate: deletes punctuation (P), spaces (Z) and control characters (C).
 _IGNORED = dict.fromkeys(code for code in range(1 << 16) if unicodedata.category(chr(code))[0] in "PZC")

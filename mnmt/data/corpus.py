@@ -14,8 +14,8 @@ from mnmt.data.formats.delimited import read_tsv
 from mnmt.data.formats.layout import Layout, Quoting, Row
 from mnmt.data.formats.reader import read_rows, read_sentences
 from mnmt.data.patterns import find_shards
-from mnmt.errors import MnmtError
-from mnmt.settings import Settings
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings
 
 LONGEST = 8192  # the most that max_length can be
 

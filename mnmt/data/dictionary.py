@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from mnmt.data.text import read_lines
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 #: A word in lower case, and its translations as they are written.
 Dictionary = dict[str, list[str]]

@@ -19,8 +19,8 @@ from mnmt.data.cleaning import Judged
 from mnmt.data.corpus import DataSettings
 from mnmt.data.spaces import lossless_rules, one_line, tidy
 from mnmt.data.vocabulary import EOS, PAD, UNK, Vocabulary
-from mnmt.errors import MnmtError
-from mnmt.terminal import console
+from mnmt.support.errors import MnmtError
+from mnmt.support.terminal import console
 
 _LONGEST = 4192  # bytes; sentencepiece skips a longer sentence
 _PILES = 101  # odd, so that a pair's two languages do not keep to piles of their own

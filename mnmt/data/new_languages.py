@@ -17,8 +17,8 @@ from mnmt.data.corpus import NewLanguage
 from mnmt.data.merges import learn_merges
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto
-from mnmt.errors import MnmtError
-from mnmt.terminal import console
+from mnmt.support.errors import MnmtError
+from mnmt.support.terminal import console
 
 _SENTENCES = 100_000  # about the most of one language to learn from
 _LONGEST_SENTENCE = 500  # characters, of which the rest are not read

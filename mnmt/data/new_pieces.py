@@ -16,7 +16,7 @@ from mnmt.data.corpus import Bitext
 from mnmt.data.splitters import with_pieces
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto
-from mnmt.terminal import console
+from mnmt.support.terminal import console
 
 _LISTED = 10  # pieces, in the log
 

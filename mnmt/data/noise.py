@@ -13,7 +13,7 @@ from pydantic import Field
 
 from mnmt.data.prepared import Integers
 from mnmt.data.vocabulary import EOS, Vocabulary
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 
 
 class NoiseSettings(Settings):

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from mnmt import storage
 from mnmt.data import cleaning, new_languages, new_pieces
 from mnmt.data.cleaning import Judged
 from mnmt.data.codes import closest
@@ -30,9 +29,10 @@ from mnmt.data.prepared import MANIFEST, Manifest, PreparedData
 from mnmt.data.text import changed_texts, digest
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.writer import Writer
-from mnmt.errors import MnmtError
-from mnmt.settings import changes
-from mnmt.terminal import console, progress_bar
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import changes
+from mnmt.support.terminal import console, progress_bar
 
 _FREE = {"folder", "test"}  # the text may move, and the test sets change, without effect on prepared data
 _JUDGED_FOR_ORDER = 50  # pairs

@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mnmt import storage
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.errors import MnmtError
-from mnmt.settings import Settings, validate
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings, validate
 
 MANIFEST = "data.json"
 Integers = NDArray[np.int64]

@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
-from mnmt.errors import MnmtError
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
 
 LONGEST_LINE = 1 << 24  # characters
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}

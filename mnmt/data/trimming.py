@@ -8,7 +8,7 @@ from typing import Any
 
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 _BLOCK = 20_000  # lines
 

@@ -11,13 +11,13 @@ import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
-from mnmt import storage
 from mnmt.data.codes import closest
 from mnmt.data.spaces import has_lossless_rules, one_line, tidy, with_tidy_rules
 from mnmt.data.spelling import Spelling
 from mnmt.data.splitters import Splitters
 from mnmt.data.vocabulary_extras import Extras, Notes, Style
-from mnmt.errors import MnmtError
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
 
 # Every vocabulary has this EOS. Those of mBART, NLLB and M2M100 have the other two elsewhere.
 PAD = 0

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 
 #: Whose pieces they are, which decides how a tag is spelt.
 Style = Literal["own", "mbart", "nllb", "m2m100", "marian"]

@@ -17,8 +17,8 @@ from mnmt.data.formats.layout import Row
 from mnmt.data.prepared import Shard, TextShard
 from mnmt.data.text import digest
 from mnmt.data.vocabulary import EOS, Vocabulary
-from mnmt.errors import MnmtError
-from mnmt.terminal import console
+from mnmt.support.errors import MnmtError
+from mnmt.support.terminal import console
 
 _Split = Literal["train", "valid"]
 Pieces = list[int]

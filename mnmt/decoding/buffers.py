@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from mnmt.devices import Nest, map_tensors
+from mnmt.support.devices import Nest, map_tensors
 
 
 class Buffers:

@@ -14,7 +14,7 @@ from mnmt.data.formats.aligned import pair_up
 from mnmt.data.text import read_blocks, read_file_blocks, read_lines, write_lines
 from mnmt.decoding.job import Job
 from mnmt.decoding.results import PairScore
-from mnmt.terminal import progress_bar
+from mnmt.support.terminal import progress_bar
 
 _PAIRS_IN_A_BLOCK = 4096
 

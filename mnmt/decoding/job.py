@@ -22,9 +22,9 @@ from mnmt.data.vocabulary import EOS
 from mnmt.decoding import pieces, sentences
 from mnmt.decoding.results import Hypothesis, PairScore
 from mnmt.decoding.sampling import Sampling
-from mnmt.errors import MnmtError
 from mnmt.model.folder import DecodingSettings, Model
 from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
+from mnmt.support.errors import MnmtError
 from mnmt_kernels.decode import problem
 from mnmt_kernels.decode.problem import Batch, Found, Rules
 

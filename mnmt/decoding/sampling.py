@@ -3,7 +3,7 @@
 import dataclasses
 from numbers import Integral
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,13 +16,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mnmt import graphs
 from mnmt.decoding.buffers import Buffers
 from mnmt.decoding.cache import Cache
-from mnmt.devices import map_tensors, to_device
 from mnmt.model.linear import linear
 from mnmt.model.packing import Packed
 from mnmt.model.transformer import Transformer
+from mnmt.support import graphs
+from mnmt.support.devices import map_tensors, to_device
 from mnmt_kernels import checks
 from mnmt_kernels.decode import reference
 from mnmt_kernels.decode.problem import Batch, Found, Rules

@@ -15,10 +15,10 @@ from mnmt.decoding.native import native_engine
 from mnmt.decoding.results import Hypothesis, PairScore
 from mnmt.decoding.sampling import Sampling
 from mnmt.decoding.search import TorchEngine
-from mnmt.devices import choose_device, choose_dtype
-from mnmt.errors import MnmtError
 from mnmt.model.folder import MAX_BEAM, DecodingSettings, Model
-from mnmt.settings import validate
+from mnmt.support.devices import choose_device, choose_dtype
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import validate
 
 MAX_SAMPLES = 1024  # of one line
 _first_process = functools.cache(os.getpid)  # a forked child inherits the answer

@@ -13,9 +13,9 @@ from unittest import mock
 
 import torch
 
-from mnmt import torch_builds
 from mnmt.doctor import checks
-from mnmt.errors import MnmtError
+from mnmt.support import torch_builds
+from mnmt.support.errors import MnmtError
 from mnmt_kernels import backends
 from mnmt_kernels.checks import CPU, TOLERANCE
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from mnmt.data.text import read_lines
-from mnmt.embedding.encoders import Embeddings, load_encoder
-from mnmt.embedding.similarity import accuracies
-from mnmt.errors import MnmtError
 from mnmt.evaluation.sets import Task
 from mnmt.evaluation.systems import System
+from mnmt.mining.embedding.encoders import Embeddings, load_encoder
+from mnmt.mining.embedding.similarity import accuracies
+from mnmt.support.errors import MnmtError
 
 
 @dataclasses.dataclass(frozen=True)

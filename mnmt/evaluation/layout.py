@@ -8,7 +8,7 @@ from mnmt.evaluation.extras import Extra
 from mnmt.evaluation.results import Comparison, Figure, Result, Scored
 from mnmt.evaluation.scores import METRICS, Scores
 from mnmt.evaluation.sets import SUPERVISED, ZERO_SHOT
-from mnmt.tables import Cell, Table
+from mnmt.support.tables import Cell, Table
 
 TITLES = {"bleu": "BLEU", "chrf": "chrF", "wrong_language": "Wrong language, %"}
 _MOST_COLUMNS = 12  # with more directions than this, the directions are the rows

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
-from mnmt.errors import MnmtError
 from mnmt.evaluation.report import Evaluation, format_of
 from mnmt.evaluation.results import Comparison
 from mnmt.evaluation.scores import Scores
 from mnmt.evaluation.sets import Task, json_digest
 from mnmt.model.folder import DecodingSettings
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
 
 _UNSAID = {("beam", 5), ("length_penalty", 1.0)}  # a stored digest leaves these out
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mnmt.data.corpus import Bitext, Corpus, find_bitexts
-from mnmt.errors import MnmtError
 from mnmt.evaluation.sets import ZERO_SHOT
-from mnmt.settings import validate
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import validate
 
 _OF_A_DIRECTION = re.compile(r"\{(pair|first|second)\}")  # these placeholders give en-de and de-en different files
 _OF_A_PAIR = re.compile(r"\{(lang|other|sorted)\}")

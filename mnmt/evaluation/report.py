@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mnmt import storage
-from mnmt.errors import MnmtError
 from mnmt.evaluation import layout
 from mnmt.evaluation.results import Comparison, Figure, Result
 from mnmt.evaluation.scores import METRICS
-from mnmt.tables import as_latex, as_markdown
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.tables import as_latex, as_markdown
 
 FORMATS = {".txt": "text", ".md": "markdown", ".csv": "csv", ".tex": "latex"}  # by a file's suffix
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
-from mnmt.errors import MnmtError
 from mnmt.evaluation.sets import json_digest
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
 
 FOLDER = "translations"
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from mnmt.data.corpus import Bitext
 from mnmt.data.languages import LanguageIdentifier
+from mnmt.data.metrics import CorpusScore, Scorer
 from mnmt.decoding.translator import Translator
 from mnmt.evaluation.decoder import Decoder
-from mnmt.evaluation.metrics import CorpusScore, Scorer
 from mnmt.evaluation.sets import Task, choose_directions, read_tasks, translatable
 from mnmt.model.folder import DecodingSettings
-from mnmt.terminal import progress_bar
+from mnmt.support.terminal import progress_bar
 
 METRICS = ("bleu", "chrf", "wrong_language")
 _VISIBLE = 0.1  # the least difference that a table shows

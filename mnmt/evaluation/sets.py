@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from mnmt.data.corpus import Bitext, require_files
-from mnmt.errors import MnmtError
 from mnmt.evaluation.names import short_names
+from mnmt.support.errors import MnmtError
 
 SUPERVISED = "supervised"
 ZERO_SHOT = "zero-shot"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mnmt.evaluation.metrics import CorpusScore
+from mnmt.data.metrics import CorpusScore
 
 RESAMPLES = 1000  # both are sacreBLEU's defaults
 SEED = 12345

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mnmt.errors import MnmtError
 from mnmt.evaluation.names import short_names
 from mnmt.model.folder import read_card
+from mnmt.support.errors import MnmtError
 
 
 @dataclasses.dataclass(frozen=True)

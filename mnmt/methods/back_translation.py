@@ -21,10 +21,10 @@ from mnmt.data.corpus import DataSettings, Language
 from mnmt.data.prepared import Integers, Stream, TextStream
 from mnmt.decoding.sampling import Sampling
 from mnmt.decoding.translator import start_job, with_current_weights
-from mnmt.errors import MnmtError
 from mnmt.model.folder import MAX_BEAM, DecodingSettings
 from mnmt.model.tags import ADDED_TOKENS
-from mnmt.settings import Settings
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings
 from mnmt.training.examples import Example
 from mnmt.training.method import Method, StageInputs
 from mnmt.training.stage import Share, Stage

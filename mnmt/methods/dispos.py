@@ -3,7 +3,7 @@
 from pydantic import NonNegativeInt
 
 from mnmt.model.transformer import ModelSettings
-from mnmt.settings import validate
+from mnmt.support.settings import validate
 from mnmt.training.method import Method
 from mnmt.training.stage import Stage
 

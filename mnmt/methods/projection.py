@@ -13,8 +13,8 @@ from torch import Tensor
 from mnmt.data.batching import Drawn, validation_batches
 from mnmt.data.corpus import DataSettings, Name
 from mnmt.data.prepared import Stream
-from mnmt.devices import to_device
-from mnmt.settings import Settings
+from mnmt.support.devices import to_device
+from mnmt.support.settings import Settings
 from mnmt.training import objectives
 from mnmt.training.batch import Batch, BatchText
 from mnmt.training.examples import read_pairs

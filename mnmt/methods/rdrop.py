@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from mnmt.losses import linear_rdrop_loss
-from mnmt.terminal import console
+from mnmt.support.terminal import console
 from mnmt.training.method import Method, StageInputs
 from mnmt.training.passes import OutputLayer, Pass, Result, States
 

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from pydantic import model_validator
 
-from mnmt import storage
 from mnmt.data import dictionary
 from mnmt.data.alignment import derive_dictionary
 from mnmt.data.batching import Position
 from mnmt.data.corpus import Pair
 from mnmt.data.prepared import Stream, TextStream
 from mnmt.data.vocabulary import EOS
-from mnmt.errors import MnmtError
-from mnmt.settings import Settings
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings
 from mnmt.training.examples import Example
 from mnmt.training.method import Method, StageInputs
 from mnmt.training.stage import Share, Stage

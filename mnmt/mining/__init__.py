@@ -1,9 +1,16 @@
-"""Margin-based bitext mining. docs/mining.md is the manual."""
+"""Margin-based bitext mining. docs/mining.md is the manual, and the names below are public.
 
-from mnmt.mining._api import Neighbours, mine, score_pairs, two_way_top_k
-from mnmt.mining._options import Approximate, SearchOptions
+bitext/      `mnmt mine` and `mnmt embed`: from texts on the disk to cleaned pairs
+embedding/   sentences to vectors
+api.py       from vectors to pairs, by margins.py, ranking.py and threshold.py
+search/      each vector's neighbours
+vectors/     matrices of embeddings, in memory and on the disk
+"""
+
+from mnmt.mining.api import Neighbours, mine, score_pairs, two_way_top_k
+from mnmt.mining.options import Approximate, SearchOptions
 from mnmt.mining.pairs import Pairs
-from mnmt.vectors.files import open_embeddings
+from mnmt.mining.vectors.files import open_embeddings
 
 __all__ = [
     "Approximate",

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mnmt.mining import _margins, threshold
-from mnmt.mining._job import Job, X, Y
-from mnmt.mining._options import Options, SearchOptions
-from mnmt.mining._search import search
+from mnmt.mining import margins as _margins
+from mnmt.mining import threshold
+from mnmt.mining.options import Options, SearchOptions
 from mnmt.mining.pairs import Pairs, take
+from mnmt.mining.search.job import Job, X, Y
+from mnmt.mining.search.run import search
 from mnmt.mining.threshold import NEIGHBOURS, Estimate, Floats
-from mnmt.vectors.rows import Rows
+from mnmt.mining.vectors.rows import Rows
 from mnmt_kernels.mining.keys import NO_KEY, scores_of
 
 #: Whether each of these rows of x has the same text as its row of y. Copies outscore translations, and would mislead.

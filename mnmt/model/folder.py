@@ -9,14 +9,14 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from mnmt import storage
 from mnmt.data.text import digest
 from mnmt.data.vocabulary import FILE_NAME as VOCABULARY
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.errors import MnmtError
 from mnmt.model.tags import tags_source
 from mnmt.model.transformer import ModelSettings, Transformer
-from mnmt.settings import Settings, differences, validate
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import Settings, differences, validate
 
 CARD = "model.json"
 WEIGHTS = "weights.safetensors"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mnmt.data.prepared import Integers
-from mnmt.devices import to_device
+from mnmt.support.devices import to_device
 from mnmt_kernels.attention.reference import Sentences
 
 

@@ -15,7 +15,7 @@ from mnmt.model.linear import Linear, linear
 from mnmt.model.packing import Packed
 from mnmt.model.positions import Sinusoids, sinusoids
 from mnmt.model.tags import ADDED_TOKENS, Scheme
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 from mnmt_kernels.add_norm.op import add_norm
 from mnmt_kernels.add_norm.reference import Dropout, Inputs
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 from mnmt.training.stage import Stage
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import AfterValidator, NonNegativeFloat, create_model
 from torch import Tensor
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 from mnmt.training.batch import Batch
 from mnmt.training.method import Method
 from mnmt.training.objectives import CrossConST, CrossEntropy

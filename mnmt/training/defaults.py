@@ -5,11 +5,11 @@ from pathlib import Path
 
 from mnmt.data.corpus import LONGEST
 from mnmt.data.prepared import Stream
-from mnmt.errors import MnmtError
 from mnmt.model.folder import read_card
 from mnmt.model.tags import ADDED_TOKENS
 from mnmt.model.transformer import ModelSettings
-from mnmt.settings import differences, with_defaults
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import differences, with_defaults
 from mnmt.training.chosen import Methods
 from mnmt.training.recipe import Recipe
 from mnmt.training.stage import Stage

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
 from mnmt.data.corpus import training_files
 from mnmt.data.prepared import PreparedData
-from mnmt.errors import MnmtError
 from mnmt.model.folder import weights_digest
-from mnmt.settings import changes, keeping_left_out, validate, with_defaults
-from mnmt.terminal import console
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import changes, keeping_left_out, validate, with_defaults
+from mnmt.support.terminal import console
 from mnmt.training.recipe import Recipe
 from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from mnmt import storage
-from mnmt.terminal import console
-from mnmt.world import World
+from mnmt.support import storage
+from mnmt.support.terminal import console
+from mnmt.support.world import World
 
 FILE_NAME = "log.jsonl"
 _NOT_PRINTED = {

@@ -7,9 +7,9 @@ import torch
 
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.errors import MnmtError
 from mnmt.model.folder import Card, Model, read_card, weights_digest
 from mnmt.model.growing import grown_weights
+from mnmt.support.errors import MnmtError
 from mnmt.training.chosen import Methods
 from mnmt.training.folder import RunFolder
 from mnmt.training.progress import Origin

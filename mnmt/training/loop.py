@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from mnmt.decoding.translator import Translator
-from mnmt.devices import choose_dtype
 from mnmt.model.folder import Model
-from mnmt.terminal import console, progress_bar
+from mnmt.support.devices import choose_dtype
+from mnmt.support.terminal import console, progress_bar
 from mnmt.training import startup
 from mnmt.training.chosen import Methods
 from mnmt.training.feed import Feed, batches_in_an_epoch

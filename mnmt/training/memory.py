@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from mnmt.errors import MnmtError, is_out_of_memory
 from mnmt.model.transformer import ModelSettings
+from mnmt.support.errors import MnmtError, is_out_of_memory
 from mnmt.training.stage import Part, Stage
 
 BYTES_PER_PARAMETER = 16  # in float32: the weight, its gradient and Adam's two moments

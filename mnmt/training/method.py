@@ -15,12 +15,12 @@ from mnmt.data.prepared import PreparedData, Stream
 from mnmt.decoding.translator import Translator
 from mnmt.model.folder import Model
 from mnmt.model.transformer import ModelSettings
+from mnmt.support.world import World
 from mnmt.training.batch import Batch
 from mnmt.training.examples import Example
 from mnmt.training.passes import FIGURES, OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
-from mnmt.world import World
 
 
 @dataclasses.dataclass(frozen=True)

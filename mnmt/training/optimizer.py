@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 from mnmt.training.adam import ApexAdam, TorchAdam
 from mnmt.training.stage import Stage
 from mnmt.training.weights import BLOCK, Weights

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 
 from mnmt.data.batching import Position
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 from mnmt.training.chosen import RecipeStage
 from mnmt.training.stage import Stage
 

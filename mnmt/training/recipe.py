@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from mnmt.data.corpus import DataSettings
 from mnmt.model.folder import DecodingSettings
 from mnmt.model.transformer import ModelSettings
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 from mnmt.training.chosen import Methods, RecipeStage
 from mnmt.training.rounds import Criss
 from mnmt.training.stage import Stage

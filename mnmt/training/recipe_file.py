@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt import storage
 from mnmt.data.text import read_lines
-from mnmt.errors import MnmtError
-from mnmt.migrations import migrate
 from mnmt.recipes import built_in_recipes
-from mnmt.settings import validate
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.migrations import migrate
+from mnmt.support.settings import validate
 from mnmt.training import chosen
 from mnmt.training.recipe import Recipe
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from mnmt.data.corpus import Pair
-from mnmt.settings import Settings
+from mnmt.support.settings import Settings
 from mnmt.training.chosen import RecipeStage
 
 _ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])

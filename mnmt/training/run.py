@@ -7,14 +7,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mnmt import storage, world
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.errors import MnmtError
 from mnmt.model.tags import tags_source
-from mnmt.settings import changes, with_defaults
-from mnmt.terminal import console
+from mnmt.support import storage, world
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import changes, with_defaults
+from mnmt.support.terminal import console
+from mnmt.support.world import World
 from mnmt.training import defaults, feed, journal, memory
 from mnmt.training.adam import check_apex
 from mnmt.training.chosen import Methods
@@ -26,7 +27,6 @@ from mnmt.training.recipe import Recipe
 from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder
 from mnmt.training.validation import Validator
-from mnmt.world import World
 
 _DECIDE_THE_UPDATES = {"epochs", "corpora", "denoising", "batch_tokens", "accumulate"}
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from mnmt.data.languages import LanguageIdentifier
+from mnmt.data.metrics import Scorer
 from mnmt.data.prepared import Stream
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.decoding.translator import Translator
-from mnmt.errors import MnmtError
-from mnmt.evaluation.metrics import Scorer
+from mnmt.support.errors import MnmtError
+from mnmt.support.world import World
 from mnmt.training.stage import SAMPLE_METRICS, ValidationSettings
-from mnmt.world import World
 
 _SENTENCES = 2000  # in all directions together, where the recipe gives no number
 _Pair = tuple[Any, Any]  # the pieces of a source and of its target

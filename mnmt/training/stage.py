@@ -14,9 +14,9 @@ from pydantic import (
 
 from mnmt.data.corpus import Pair
 from mnmt.data.noise import NoiseSettings
-from mnmt.devices import Precision
 from mnmt.model.folder import MAX_BEAM
-from mnmt.settings import Settings
+from mnmt.support.devices import Precision
+from mnmt.support.settings import Settings
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]

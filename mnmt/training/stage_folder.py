@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mnmt import storage
-from mnmt.errors import MnmtError
 from mnmt.model.folder import CARD, Model, model_files
-from mnmt.settings import validate
+from mnmt.support import storage
+from mnmt.support.errors import MnmtError
+from mnmt.support.settings import validate
 from mnmt.training.progress import Header, Progress
 from mnmt.training.stage import Stage
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mnmt import graphs
 from mnmt.model.transformer import Backends, ModelSettings
-from mnmt.terminal import console
+from mnmt.support import graphs
+from mnmt.support.terminal import console
+from mnmt.support.world import World
 from mnmt.training.batch import Batch
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
-from mnmt.world import World
 from mnmt_kernels import backends, checks
 from mnmt_kernels.add_norm import check as add_norm_check
 from mnmt_kernels.attention import check as attention_check

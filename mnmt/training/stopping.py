@@ -5,7 +5,7 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any
 
-from mnmt.world import World
+from mnmt.support.world import World
 
 
 class StopSignals:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mnmt.graphs import Graphs
 from mnmt.model.transformer import Transformer
+from mnmt.support.graphs import Graphs
+from mnmt.support.world import World
 from mnmt.training.batch import Batch
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.memory import explaining_memory
@@ -18,7 +19,6 @@ from mnmt.training.passes import FIGURES
 from mnmt.training.stage import Stage
 from mnmt.training.teacher import Teacher
 from mnmt.training.weights import Weights
-from mnmt.world import World
 
 _Around = Callable[[Batch], contextlib.AbstractContextManager[object]]
 _WITHOUT_GRAPHS = (

@@ -11,10 +11,11 @@ from torch import Tensor
 from mnmt.data.batching import validation_batches
 from mnmt.data.prepared import PreparedData, Stream
 from mnmt.decoding.translator import Translator, with_current_weights
-from mnmt.devices import to_device
-from mnmt.errors import MnmtError
 from mnmt.losses import LossStats, linear_cross_entropy
 from mnmt.model.folder import Model
+from mnmt.support.devices import to_device
+from mnmt.support.errors import MnmtError
+from mnmt.support.world import World
 from mnmt.training import objectives
 from mnmt.training.batch import BatchText
 from mnmt.training.examples import read_examples
@@ -26,7 +27,6 @@ from mnmt.training.sample import Sample
 from mnmt.training.stage import SAMPLE_METRICS, Stage
 from mnmt.training.startup import longest_unpadded
 from mnmt.training.update import Updater
-from mnmt.world import World
 
 
 class Validator:

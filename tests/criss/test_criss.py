@@ -8,16 +8,16 @@ import torch
 
 import mnmt
 from forked import run_python
-from mnmt import storage
 from mnmt.criss import candidates, selection
 from mnmt.criss.record import Record
 from mnmt.data.corpus import Bitext
 from mnmt.data.text import read_lines, write_lines
-from mnmt.embedding.encoders import Encoder, load_encoder
-from mnmt.embedding.similarity import accuracies
-from mnmt.embedding.whitening import whitened
+from mnmt.mining.embedding.encoders import Encoder, load_encoder
+from mnmt.mining.embedding.similarity import accuracies
+from mnmt.mining.embedding.whitening import whitened
 from mnmt.model.folder import weights_digest
-from mnmt.world import World
+from mnmt.support import storage
+from mnmt.support.world import World
 from tiny import log
 from toy_criss import RECIPE, criss, invoke, rows, until_round_1_has_mined
 

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from mnmt import MnmtError, storage
+from mnmt import MnmtError
 from mnmt.criss.record import Record
 from mnmt.model.folder import Model, weights_digest
+from mnmt.support import storage
 from toy_criss import criss, invoke, rows
 
 

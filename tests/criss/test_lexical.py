@@ -15,7 +15,7 @@ from mnmt.criss.lexical.words import Words
 from mnmt.data.text import read_lines, write_lines
 from mnmt.mining import score_pairs
 from mnmt.mining.ranking import no_copies
-from mnmt.world import World
+from mnmt.support.world import World
 from toy_criss import criss, rows, until_round_1_has_mined
 
 pytestmark = pytest.mark.filterwarnings("error:left out")  # a sentence with no known word is no cause for one

@@ -13,8 +13,8 @@ import sacrebleu
 import mnmt
 from manual import blocks, read
 from mnmt import MnmtError, Translator
+from mnmt.data.metrics import Scorer
 from mnmt.evaluation import Figure, layout, significance
-from mnmt.evaluation.metrics import Scorer
 from scoring import command, lines_of, stored
 from tiny import RECIPE
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import mnmt
-from mnmt.embedding import similarity
-from mnmt.embedding.encoders import load_encoder
+from mnmt.mining.embedding import similarity
+from mnmt.mining.embedding.encoders import load_encoder
 
 pytestmark = pytest.mark.usefixtures("_runs")
 SYSTEMS = ["Plain=seed*/first", "Other=seed1/second", "Pivot=seed1/first@en"]

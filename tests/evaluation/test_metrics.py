@@ -10,13 +10,13 @@ from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
 from mnmt import MnmtError
-from mnmt.evaluation import metrics
-from mnmt.evaluation.metrics import Scorer
+from mnmt.data import metrics
+from mnmt.data.bleu_tokenizers import tokenizer_for
+from mnmt.data.metrics import Scorer
 from mnmt.evaluation.saved import Translation
 from mnmt.evaluation.scores import score_tasks
 from mnmt.evaluation.sets import Task
 from mnmt.evaluation.significance import PairedBootstrap
-from mnmt.evaluation.tokenizers import tokenizer_for
 from mnmt.model.folder import DecodingSettings
 
 

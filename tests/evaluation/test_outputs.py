@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import mnmt
-from mnmt import MnmtError, Translator, storage
+from mnmt import MnmtError, Translator
 from mnmt.evaluation import outputs
+from mnmt.support import storage
 from scoring import command, lines_of, stored, write_lines
 from tiny import RECIPE
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from mnmt.tables import Cell, Table, as_latex
+from mnmt.support.tables import Cell, Table, as_latex
 
 TABLE = Table("BLEU", ["Model", "de→fr"], [["模型", Cell("18.4", mark="†", bold=True)], ["pt_BR", "2.0 ± 0.1"]])
 

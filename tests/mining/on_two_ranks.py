@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from margins import as_dict, embeddings
 from mnmt import MnmtError
-from mnmt.mining import Approximate, _state, mine
-from mnmt.mining._exact import Exact
+from mnmt.mining import Approximate, mine
+from mnmt.mining.search import state as _state
+from mnmt.mining.search.exact import Exact
 
 dist.init_process_group("gloo")
 rank, folder = dist.get_rank(), Path(sys.argv[1])

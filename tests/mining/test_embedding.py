@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mnmt.data.vocabulary import EOS
-from mnmt.embedding.encoders import load_encoder
-from mnmt.embedding.similarity import accuracies
+from mnmt.mining.embedding.encoders import load_encoder
+from mnmt.mining.embedding.similarity import accuracies
 from mnmt.model.folder import Model
 from mnmt.model.packing import Packed
 

@@ -10,8 +10,9 @@ import torch
 
 from margins import as_dict, cosines, embeddings, same
 from mnmt import MnmtError
-from mnmt.mining import Approximate, _state, mine, two_way_top_k
-from mnmt.mining._exact import Exact
+from mnmt.mining import Approximate, mine, two_way_top_k
+from mnmt.mining.search import state as _state
+from mnmt.mining.search.exact import Exact
 from mnmt_kernels.mining.keys import NO_KEY
 from tiny import TWO_RANKS, run
 

@@ -11,7 +11,7 @@ import margins
 from margins import as_dict, embeddings
 from mnmt import MnmtError
 from mnmt.mining import Approximate, mine, open_embeddings, score_pairs, two_way_top_k
-from mnmt.mining._margins import Proposals, retrieve
+from mnmt.mining.margins import Proposals, retrieve
 from mnmt_kernels.mining import backends, reference
 from mnmt_kernels.mining.keys import NO_KEY, make_keys
 

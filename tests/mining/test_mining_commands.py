@@ -15,14 +15,14 @@ from typer.testing import CliRunner
 
 import margins
 from mnmt import MnmtError
-from mnmt.bitext import lines as stored_lines
-from mnmt.bitext import mine as mine_command
-from mnmt.bitext import output
 from mnmt.cli.main import app, main
 from mnmt.data.toy import write_toy_corpus
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.embedding.encoders import Encoder
-from mnmt.mining._exact import Exact
+from mnmt.mining.bitext import lines as stored_lines
+from mnmt.mining.bitext import mine as mine_command
+from mnmt.mining.bitext import output
+from mnmt.mining.embedding.encoders import Encoder
+from mnmt.mining.search.exact import Exact
 from tiny import MNMT, TWO_RANKS, log, run, train_arguments
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"

@@ -12,8 +12,8 @@ from mnmt.cli.main import app
 from mnmt.data import cleaning
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.toy import write_toy_corpus
-from mnmt.embedding import picture
 from mnmt.mining import threshold
+from mnmt.mining.embedding import picture
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "v1" / "run" / "only"
 #: What the tiny model needs in place of the page's words. It is 16 wide.

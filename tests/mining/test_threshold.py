@@ -6,7 +6,7 @@ import torch
 
 from margins import as_dict
 from mnmt.mining import Approximate, mine, ranking, threshold
-from mnmt.vectors.rows import Rows
+from mnmt.mining.vectors.rows import Rows
 
 
 def sides(lines, true, dim=64):

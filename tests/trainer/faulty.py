@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from mnmt import graphs
 from mnmt.cli.main import main
+from mnmt.support import graphs
 from mnmt.training import update
 
 sys.path.append(str(Path(__file__).parents[1]))

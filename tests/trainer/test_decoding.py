@@ -13,11 +13,11 @@ import torch
 
 import mnmt
 from mnmt import Hypothesis, MnmtError, Sampling, Translator
+from mnmt.conversion.ctranslate import export
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding import pieces
 from mnmt.decoding.translator import with_current_weights
-from mnmt.model.export import export
 from mnmt.model.folder import Model, average
 from searches import repeats
 from tiny import make_recipe

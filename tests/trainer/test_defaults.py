@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 import mnmt
-from mnmt import MnmtError, storage
+from mnmt import MnmtError
 from mnmt.data.prepared import PreparedData
 from mnmt.data.toy import write_toy_corpus
+from mnmt.support import storage
 from mnmt.training import defaults, validation
 from mnmt.training.chosen import RecipeStage
 from mnmt.training.folder import RunFolder

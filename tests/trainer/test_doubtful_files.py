@@ -13,12 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mnmt
-from mnmt import MnmtError, Translator, terminal
+from mnmt import MnmtError, Translator
 from mnmt.data import text
 from mnmt.data.corpus import Corpus
 from mnmt.data.formats.quoting import scored_row
 from mnmt.data.formats.reader import read_sentences
 from mnmt.data.spaces import one_line
+from mnmt.support import terminal
 from mnmt.training.recipe_file import parse_recipe
 
 PAIRS = [("The dog.", "Der Hund."), ("A cat.", "Eine Katze."), ("Yes.", "Ja, schön.")]

@@ -17,16 +17,16 @@ import mnmt
 from manual import blocks, read
 from mnmt import MnmtError, Translator
 from mnmt.cli.main import app
+from mnmt.conversion.ctranslate import export
+from mnmt.conversion.exporting import export_model
+from mnmt.conversion.importing import import_model
+from mnmt.conversion.names import short_names
 from mnmt.criss.loop import run_criss
 from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import NO_TAG, Vocabulary
 from mnmt.data.vocabulary_extras import model_proto, storable
-from mnmt.embedding.encoders import load_encoder
-from mnmt.model.export import export
-from mnmt.model.families.exporting import export_model
-from mnmt.model.families.importing import import_model
-from mnmt.model.families.names import short_names
+from mnmt.mining.embedding.encoders import load_encoder
 from mnmt.model.folder import Card, DecodingSettings, Model
 from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
 from mnmt.model.transformer import ModelSettings

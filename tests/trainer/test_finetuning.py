@@ -14,6 +14,7 @@ from counting import Operators
 from mnmt import MnmtError
 from mnmt.model.folder import Model, read_card
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.support.world import World
 from mnmt.training import memory, run
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
@@ -26,7 +27,6 @@ from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder
 from mnmt.training.update import Updater
 from mnmt.training.weights import _part_of as part_of
-from mnmt.world import World
 from tiny import log, state
 from tuning import TUNE, interrupted, tune, tuning_recipe, weights
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 import mnmt
-from mnmt import MnmtError, Translator, migrations, storage
+from mnmt import MnmtError, Translator
 from mnmt.criss.loop import run_criss
 from mnmt.model.folder import Model, read_card
+from mnmt.support import migrations, storage
 from mnmt.training import defaults, journal
 from mnmt.training.stage_folder import StageFolder
 from tiny import log

@@ -10,10 +10,10 @@ import torch
 import emulated_graphs
 import mnmt
 from forked import run_python
-from mnmt import graphs
 from mnmt.decoding import translator
 from mnmt.decoding.search import TorchEngine
 from mnmt.model import transformer
+from mnmt.support import graphs
 from mnmt.training import optimizer, startup, update, validation
 from mnmt.training.stage_folder import StageFolder
 from mnmt_kernels.loss import backends

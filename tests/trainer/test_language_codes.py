@@ -7,9 +7,9 @@ from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CO
 
 import mnmt
 from mnmt import MnmtError, Translator
+from mnmt.conversion.names import short_names
 from mnmt.data.vocabulary import TAG_SPELLINGS, Vocabulary
 from mnmt.data.vocabulary_extras import Extras, Notes, model_proto
-from mnmt.model.families.names import short_names
 from mnmt.model.folder import Model
 from tuning import tune, tuning_recipe
 

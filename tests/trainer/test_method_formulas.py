@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from mnmt.data.vocabulary import EOS
-from mnmt.devices import to_device
 from mnmt.methods import agreement, transport
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.support.devices import to_device
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods, RecipeStage
 from mnmt.training.examples import Example

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 import emulated_graphs
 import mnmt
+from mnmt.conversion.ctranslate import export
 from mnmt.data.vocabulary import EOS
 from mnmt.methods.back_translation import BackTranslation
 from mnmt.methods.projection import Projection
-from mnmt.model.export import export
 from mnmt.model.folder import Model, read_card
 from mnmt.model.packing import Packed
 from mnmt.training import batch, loop, optimizer

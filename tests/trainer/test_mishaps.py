@@ -17,18 +17,19 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import mnmt
 from forked import run_python
-from mnmt import MnmtError, storage
+from mnmt import MnmtError
 from mnmt.cli import main as cli
 from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import Model
 from mnmt.model.transformer import ModelSettings, Transformer
+from mnmt.support import storage
+from mnmt.support.world import World
 from mnmt.training import loop, memory, run, update
 from mnmt.training.folder import RunFolder
 from mnmt.training.progress import Progress
 from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder
 from mnmt.training.stopping import StopSignals
-from mnmt.world import World
 from tiny import assert_same_run, log, make_recipe, state, train, train_arguments
 
 FAULTY = Path(__file__).with_name("faulty.py")

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from mnmt.data.vocabulary import EOS
-from mnmt.devices import to_device
 from mnmt.model import transformer
 from mnmt.model.folder import Model
 from mnmt.model.linear import linear
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.support.devices import to_device
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example

@@ -13,6 +13,9 @@ from small_checkpoints import WRITERS
 
 import mnmt
 from mnmt import MnmtError, Translator
+from mnmt.conversion.ctranslate import export
+from mnmt.conversion.exporting import export_model
+from mnmt.conversion.importing import import_model
 from mnmt.data.new_pieces import appended, unknown_in
 from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
@@ -20,9 +23,6 @@ from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto
 from mnmt.decoding.job import Job
 from mnmt.methods.back_translation import BackTranslation
-from mnmt.model.export import export
-from mnmt.model.families.exporting import export_model
-from mnmt.model.families.importing import import_model
 from mnmt.model.folder import Model
 from tiny import state
 from tuning import interrupted, tune, tuning_recipe

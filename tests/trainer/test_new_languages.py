@@ -14,13 +14,13 @@ from small_checkpoints import WRITERS
 
 import mnmt
 from mnmt import MnmtError, Translator
+from mnmt.conversion.exporting import export_model
+from mnmt.conversion.importing import import_model
 from mnmt.criss.loop import run_criss
 from mnmt.data.merges import learn_merges
 from mnmt.data.prepared import PreparedData
 from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.model.families.exporting import export_model
-from mnmt.model.families.importing import import_model
 from mnmt.model.folder import Model
 from tiny import log, state
 from tuning import interrupted, tune, tuning_recipe

@@ -16,8 +16,9 @@ from typer.testing import CliRunner
 
 import mnmt
 from forked import run_python
-from mnmt import MnmtError, storage
+from mnmt import MnmtError
 from mnmt.cli.main import app
+from mnmt.support import storage
 from mnmt.training import loop
 from mnmt.training.folder import RunFolder
 from mnmt.training.stage_folder import Snapshots, StageFolder

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import mnmt
 from counting import HostReads, Operators
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.support.world import World
 from mnmt.training import adam, loop, optimizer
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
@@ -20,7 +21,6 @@ from mnmt.training.shapes import PLANNED, Shape, Shapes
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
 from mnmt.training.weights import Weights
-from mnmt.world import World
 from oracle import assert_near
 from tiny import make_recipe, state
 

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 import mnmt
 from manual import read
 from mnmt import MnmtError, Translator
+from mnmt.conversion.ctranslate import export
 from mnmt.data import learner, learning
 from mnmt.data.corpus import DataSettings
 from mnmt.data.learning import learn_vocabulary
 from mnmt.data.vocabulary import UNK, Vocabulary
-from mnmt.model.export import export
 from tiny import make_recipe
 
 #: NFKC, or sentencepiece's rules around it, would change each of these.

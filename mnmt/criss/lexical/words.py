@@ -11,7 +11,7 @@ import regex
 from numpy.typing import NDArray
 
 from mnmt.data.prepared import Integers
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 Floats = NDArray[np.floating]
 MAX_SENTENCES = 200_000  # of a language. Every pass searches all pairs, with the text in memory

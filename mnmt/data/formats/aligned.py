@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from mnmt.data.formats.layout import Row
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 
 def pair_up(firsts: Iterable[str], seconds: Iterable[str], names: Sequence[object]) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from mnmt.data.formats import header, quoting
 from mnmt.data.formats.header import Cells, Columns
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.text import LONGEST_LINE, read_lines
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 _CSV_DELIMITERS = ",;\t|"  # where decimals have a comma, spreadsheets write the second
 _PLURALS = {"\t": "tabs", ",": "commas", ";": "semicolons"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import IO
 from xml.etree import ElementTree
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 
 def read_elements(stream: IO[bytes], name: str, origin: object) -> Iterator[ElementTree.Element]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mnmt.data.formats.labels import find_labels, is_code, not_found, words_of
 from mnmt.data.formats.layout import Layout
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 ROWS = 10  # a header is looked for in this many, since a title may stand above it
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)

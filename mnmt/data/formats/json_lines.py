@@ -7,7 +7,7 @@ from pathlib import Path
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.formats.records import Record, from_translation_layout, select
 from mnmt.data.text import read_lines
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 _RULE = "JSON Lines has one whole object on each line"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mnmt.data.formats.layout import Column
 from mnmt.data.languages import standard_code
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 #: Words of a label that say nothing about its language, as in `text_en` or `German translation`.
 _FILLERS = {"sentence", "sentences", "source", "src", "target", "text", "tgt", "translation", "trg"}

@@ -11,7 +11,7 @@ from mnmt.data.formats.aligned import pair_up
 from mnmt.data.formats.labels import find_labels, not_found
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.text import lines_of
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.
 _UNREADABLE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)

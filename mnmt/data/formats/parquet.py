@@ -7,7 +7,7 @@ from pathlib import Path
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.formats.records import Record, from_translation_layout, select
 from mnmt.data.text import open_bytes
-from mnmt.errors import MnmtError, import_extra
+from mnmt.support.errors import MnmtError, import_extra
 
 _BATCH = 4096  # rows
 _TEXT = re.compile(r"null|(large_)?string(_view)?|dictionary<values=(large_)?string.*")

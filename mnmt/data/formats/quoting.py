@@ -5,7 +5,7 @@ from pathlib import Path
 from mnmt.data.formats.header import is_scored
 from mnmt.data.formats.layout import Quoting
 from mnmt.data.text import LONGEST_LINE, open_bytes, read_lines
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 ADVICE = 'If a spreadsheet saved it, give the corpus quoting = "spreadsheet".'
 

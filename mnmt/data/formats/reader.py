@@ -9,7 +9,7 @@ from pathlib import Path
 from mnmt.data.formats import delimited, json_lines, opus, parquet, sgml, talks, tmx, wmt
 from mnmt.data.formats.layout import Column, Layout, Row
 from mnmt.data.text import open_bytes, read_lines, suffix_of
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 Reader = Callable[[Path, Sequence[str], Layout], Iterator[Row]]
 

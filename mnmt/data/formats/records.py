@@ -7,7 +7,7 @@ from typing import Any
 
 from mnmt.data.formats.labels import ambiguous, find_labels, is_code, not_found
 from mnmt.data.formats.layout import Layout, Row
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 Record = Mapping[str, Any]
 _TEXT_FIELDS = ("text", "sentence")  # where a file of one language has it

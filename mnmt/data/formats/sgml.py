@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 _COMMENT = re.compile(r"<!--.*?-->", re.DOTALL)
 _OPENING = re.compile(r"<seg\b([^<>]*)>", re.IGNORECASE)

@@ -9,7 +9,7 @@ from mnmt.data.formats.elements import read_elements
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.data.formats.records import Record, select
 from mnmt.data.text import open_bytes
-from mnmt.errors import MnmtError
+from mnmt.support.errors import MnmtError
 
 
 def read(path: Path, languages: Sequence[str], layout: Layout) -> Iterator[Row]:

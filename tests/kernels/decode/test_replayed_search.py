@@ -7,12 +7,12 @@ import torch
 
 import emulated_graphs
 from counting import HostReads
-from mnmt import graphs
 from mnmt.data.vocabulary import EOS
 from mnmt.decoding import search as torch_search
 from mnmt.decoding.native import native_engine
 from mnmt.decoding.search import TorchEngine
 from mnmt.model import attention
+from mnmt.support import graphs
 from mnmt_kernels.best import reference as best
 from mnmt_kernels.decode import reference
 from mnmt_kernels.decode.problem import Rules, Sampling

@@ -1,0 +1,1 @@
+"""Models to and from transformers, whose families `descriptions.py` lists, and to CTranslate2."""

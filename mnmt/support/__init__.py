@@ -1,0 +1,1 @@
+"""What every part needs: errors, settings, files that appear whole, the terminal, devices and processes."""

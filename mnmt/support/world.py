@@ -1,0 +1,128 @@
+"""The processes that work together under `torchrun`, or the one that works alone."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mnmt.support.devices import choose_device
+from mnmt.support.errors import MnmtError
+
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """This process's device and rank, and the collectives that it shares with the other ranks."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # gloo, so that agreeing never waits for a GPU
+
+    @property
+    def leads(self) -> bool:
+        """Only this process writes."""
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> list[float]:
+        """The element-wise sum of a tensor over the processes, in float64 on the host."""
+        values = values.to("cpu", torch.float64, copy=True)
+        if self.size > 1:
+            dist.all_reduce(values, group=self.host_group)
+        return values.tolist()
+
+    def largest(self, number: int) -> int:
+        """The largest of the processes' numbers."""
+        if self.size == 1:
+            return number
+        value = torch.tensor(number, device="cpu")
+        dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
+        return int(value)
+
+    def gather(self, values: Tensor) -> list[Tensor]:
+        """Every process's CPU tensor, each of the same shape."""
+        if self.size == 1:
+            return [values]
+        parts = [torch.empty_like(values) for _ in range(self.size)]
+        dist.all_gather(parts, values, group=self.host_group)
+        return parts
+
+    def gather_objects(self, value: _T) -> list[_T]:
+        """Every process's value, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def add_up(self, values: Tensor) -> None:
+        """Replaces a tensor on the device by its sum over the processes. On a GPU the host does not wait for that."""
+        if self.size > 1:
+            dist.all_reduce(values)
+
+    def share(self, values: Tensor) -> None:
+        """Replaces a tensor on the device by the leading process's."""
+        if self.size > 1:
+            dist.broadcast(values, src=0)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All processes leave this block at once. If it fails in one, all raise with that cause, and none hangs."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if self.size > 1 and self._any(failure is not None):
+            own_cause = f"rank {self.rank}: {failure}" if failure else None
+            causes = self.gather_objects(own_cause)
+            if not failure:
+                failure = MnmtError(next(cause for cause in causes if cause))
+        if failure:
+            raise failure
+
+    def lead(self, step: Callable[[], object]) -> None:
+        """The leading process takes this step, and the others wait for it or fail with it."""
+        with self.together():
+            if self.leads:
+                step()
+
+    def _any(self, condition: bool) -> bool:
+        """Whether the condition holds in any process."""
+        (count,) = self.total(torch.tensor([condition]))
+        return count > 0
+
+
+@contextlib.contextmanager
+def join(device_name: str) -> Iterator[World]:
+    """Joins the processes that `torchrun` started, or gives a world of one without it."""
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    if size == 1:
+        yield World(choose_device(device_name))
+        return
+    if device_name in ("auto", "cuda") and torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        device_name = f"cuda:{os.environ['LOCAL_RANK']}"
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    ours = not dist.is_initialized()  # a process group that the caller started is the caller's to destroy
+    if ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
+        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30))
+        yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=group)
+        dist.destroy_process_group(group)
+    except BaseException:
+        ours = False  # with peers still inside a collective, tearing down could block the exit that frees them
+        raise
+    finally:
+        if ours:
+            dist.destroy_process_group()
