@@ -16,8 +16,8 @@ import torch
 
 from mine_corpora import Case, Embedded, embedded
 from mnmt.mining import SearchOptions, ranking
+from mnmt.mining.vectors.cutoff import are_above
 from mnmt.mining.vectors.rows import Rows
-from mnmt.mining.vectors.threshold import are_above
 from mnmt.support.tables import Table
 
 ENCODERS = ["sentence-transformers/LaBSE", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]

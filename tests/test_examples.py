@@ -74,7 +74,7 @@ def _as_outside_the_tests(monkeypatch):
 
 
 def assert_has_a_table_and_a_plot(page):
-    assert re.search(r"\| +mnmt \| Spread \|", page.read_text(encoding="utf-8"))
+    assert re.search(r"\| +mnmt \| +Spread \|", page.read_text(encoding="utf-8"))
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -71,7 +71,8 @@ class _Loop:
         text.write_text(plan.given, plan.out, in_use=plan.run.has_begun(), other_inputs=gold_files)
         checks.refuse_late_stages(plan)
         checks.check_rounds(plan, self.world.device, self.allow_changes)
-        plan.run.write(plan.recipe)
+        if not plan.recipe.stages or plan.record(1).mined is not None:  # else its stages may yet refuse the recipe
+            plan.run.write(plan.recipe)
 
     def train_start(self) -> None:
         """Until the first round has its pairs, `start` may still change."""
@@ -95,7 +96,7 @@ class _Loop:
 
         self.world.lead(forget_copy)
         if stages:
-            self._train(plan.recipe, plan.run)
+            run.train_stages(plan.recipe, plan.run, self.world, self.allow_changes)
         self.world.lead(settle)
 
     def train(self, number: int) -> None:
@@ -103,10 +104,15 @@ class _Loop:
         plan = self.plan
         record = self.read(number)
         record.settings["training"] = plan.criss.training.model_dump(mode="json")
-        self.world.lead(lambda: record.save(plan.folder(number)))
         material = "the seed and its pairs" if plan.data.train else "its pairs"
         self.world.lead(lambda: console.print(f"round {number}: training on {material}"))
-        self._train(plan.round_recipe(number, record), RunFolder(plan.model(number).parent))
+        run.train_stages(
+            plan.round_recipe(number, record),
+            RunFolder(plan.model(number).parent),
+            self.world,
+            self.allow_changes,
+            accepted=lambda: record.save(plan.folder(number)),
+        )
 
     def score(self, number: int) -> None:
         """Scores the round's model; again if the settings changed, so that a report's rows are all scored alike."""
@@ -134,9 +140,6 @@ class _Loop:
         model = Model.load(origin)
         card = model.card.model_copy(update={"decoding": self.plan.recipe.decoding})
         dataclasses.replace(model, card=card).save(to)
-
-    def _train(self, recipe: Recipe, folder: RunFolder) -> None:
-        run.train_stages(recipe, folder, self.world, self.allow_changes)
 
     def _report(self, last: int) -> str:
         return report.write_report(self.plan.out, [self.plan.record(number) for number in range(last + 1)])

@@ -17,7 +17,12 @@ _GERMAN_ORDINAL = regex.compile(  # im 19. Jahrhundert
     r"|\d+\.(?: (?:bis|und|oder))?) \d{1,3}\.$"
 )
 _LOWER_CASE_START = regex.compile(r"\W*\p{Ll}")
-_ADDRESS = regex.compile(r"(?i)\b(?:[a-z][a-z0-9+.-]{1,15}://|www\.)[!-~]+|[\w.+-]{1,64}@[\w-]{1,63}\.[\w.-]+")
+_MAY_HAVE_AN_ADDRESS = regex.compile(r"(?i)[@/]|www\.")
+_ADDRESS = regex.compile(  # without the punctuation that follows it. Chinese and Japanese go on without a space
+    r"(?i)(?:\b(?:[a-z][a-z0-9+.-]{1,15}://|www\.|(?:[a-z0-9-]{2,63}\.){1,4}(?-i:[a-z]{2,6})/)"
+    r"(?:(?<=[/=])[\p{Han}\p{Hiragana}\p{Katakana}]+|[^\s\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef])+"
+    r"|[\w.+-]{1,64}@[\w-]{1,63}\.[\w.-]+)(?<=[\w/])"
+)
 _BREAKS = [regex.compile(pattern) for pattern in (r"[;:]\s|[；：]", r"[,–—]\s|[，、،]", r"\s", r"\X")]
 # The marks after which Chinese and Japanese put no space.
 _NEEDS_NO_SPACE = tuple("。！？」』），、；：")
@@ -25,9 +30,12 @@ _NEEDS_NO_SPACE = tuple("。！？」』），、；：")
 
 def has_words(text: str) -> bool:
     """Whether there is anything to translate: a letter that is not part of a web or mail address."""
-    if "@" in text or "://" in text or "www." in text:
-        text = _ADDRESS.sub("", text)
-    return any(map(str.isalpha, text))
+    return any(map(str.isalpha, _masked(text)))
+
+
+def _masked(text: str) -> str:
+    """With as many digits in place of each address."""
+    return _ADDRESS.sub(lambda address: "0" * len(address[0]), text) if _MAY_HAVE_AN_ADDRESS.search(text) else text
 
 
 def split(line: str, language_of: Callable[[str], str | None]) -> list[str]:
@@ -36,13 +44,14 @@ def split(line: str, language_of: Callable[[str], str | None]) -> list[str]:
         return [line]
     language = language_of(line) or "en"
     is_cased = not line.islower()
+    masked = _masked(line)
     cuts = [0]
-    for segment in sentencex.get_sentence_boundaries(language, _QUOTES.sub(" ", line))[:-1]:
+    for segment in sentencex.get_sentence_boundaries(language, _QUOTES.sub(" ", masked))[:-1]:
         start, sentence = segment["start_index"], segment["text"].rstrip()
         cut = _CLOSERS.match(line, start + len(sentence)).end()
         ending = sentence[-32:]
         is_false = _BEFORE_A_NAME.search(ending) or (language == "de" and _GERMAN_ORDINAL.search(ending))
-        if sentence and not is_false and not (is_cased and _LOWER_CASE_START.match(line, cut)):
+        if sentence and not is_false and not (is_cased and _LOWER_CASE_START.match(masked, cut)):
             cuts.append(cut)
     sentences = (line[start:end].strip() for start, end in itertools.pairwise([*cuts, len(line)]))
     return [sentence for sentence in sentences if sentence] or [line]

@@ -17,9 +17,9 @@ from mnmt.mining.options import Options, SearchOptions, check_choice
 from mnmt.mining.pairs import Pairs, take
 from mnmt.mining.search.job import X, Y
 from mnmt.mining.search.run import search
+from mnmt.mining.vectors.cutoff import are_above, check_threshold
 from mnmt.mining.vectors.limits import MAX_K, check_count
 from mnmt.mining.vectors.rows import Matrix, Rows
-from mnmt.mining.vectors.threshold import are_above, check_threshold
 from mnmt.support.errors import MnmtError
 from mnmt_kernels.mining.keys import MARGINS, indices_of, scores_of
 

@@ -1,4 +1,4 @@
-"""Brings what an earlier release stored up to date, as it is read. Nothing else in mnmt knows of an older format.
+"""Brings what an earlier release stored up to date, as it is read, so that its reader sees today's format.
 
 A stored file gets a key's old meaning from here, and never from the live default. So when a default changes, or a new
 key's default is not what was done before, its formats gain a step. A step never changes once it is released.
@@ -90,27 +90,31 @@ def _stage_said(stage: Table) -> Table:
     return said
 
 
-def _criss(recipe: Table, path: Path) -> Table:
-    """A CRISS run did not store its [criss]. Its keys count as left out, since each round has a record of its own."""
+def _criss(recipe: Table, path: Path) -> tuple[Table, Table]:
+    """A CRISS run did not store its [criss], so these are its keys as left out, and those that must have been said.
+
+    Each round has a record of its own, which holds the recipe to the rest.
+    """
     record = path.with_name("round-1") / "round.json"
     settings = json.loads(record.read_bytes())["settings"] if record.exists() else {}
-    keep_start = settings.get("training", {}).get("validation", {}).get("keep_start", False)
+    training = settings.get("training", {})
+    stages = [training] if training else recipe["stages"].values()
+    keep_start = any(stage.get("validation", {}).get("keep_start") for stage in stages)
     first, second, *_ = (text["languages"][0] for text in recipe["data"]["monolingual"])
     pairs = settings.get("pairs", [f"{first}-{second}"])
-    return _filled({"pairs": pairs, "training": {"validation": {"keep_start": keep_start}}}, _CRISS)
+    own = {"validation": {"keep_start": keep_start}, "back_translation": training.get("back_translation")}
+    return _filled({"pairs": pairs, "training": own}, _CRISS), {"training": _stage_said(_filled(own, _STAGE))}
 
 
 def _run_2(run: Table, path: Path) -> Table:
     recipe = _filled(run["recipe"], _RECIPE)
     recipe["data"] = _data(recipe["data"], path)
     recipe["stages"] = {name: _filled(stage, _STAGE) for name, stage in recipe["stages"].items()}
-    data_defaults = _DATA
-    if recipe["data"]["vocab_memory"] is not None:  # so the recipe was of version 2 or 3
-        data_defaults = _DATA | {"vocab_memory": 3.0, "normalization": "lossless"}
-    said = _said(recipe, _RECIPE | {"data": data_defaults, "criss": None})
+    said = _said(recipe, _RECIPE | {"data": _DATA, "criss": None})
+    said["data"] = _said(said["data"], {"vocab_memory": 3.0, "normalization": "lossless"})  # from recipe version 2
     said["stages"] = {name: _stage_said(stage) for name, stage in recipe["stages"].items()}
     if (path.with_name("text") / "text.json").exists():
-        recipe["criss"] = _criss(recipe, path)
+        recipe["criss"], said["criss"] = _criss(recipe, path)
     return {"initial_weights": None, "prepared_data": None} | run | {"recipe": recipe, "said": said}
 
 

@@ -91,10 +91,11 @@ class RunFolder:
             folder = self.recipe().data.folder.absolute()
         values = recipe.model_dump(mode="json")
         values["data"]["folder"] = self._relative(folder)
-        is_same = values == stored.get("recipe")  # as when the recipe is this very file, which says every key
+        validate(Recipe, values, self.file)  # settled defaults have skipped that, and the file must open again
+        given = recipe.model_dump(mode="json", exclude_unset=True)
         content = {
             "recipe": values,
-            "said": stored["said"] if is_same else recipe.model_dump(mode="json", exclude_unset=True),
+            "said": _said(given, stored.get("recipe", {}), stored.get("said", {})),
             "initial_weights": _initial_weights(recipe),
             "prepared_data": _data_digest(data) if data else stored.get("prepared_data"),
         }
@@ -123,9 +124,7 @@ class RunFolder:
         stored = folder.header()
         if stored is None:
             return
-        free = {*HARMLESS, "teacher"}  # which may move, and so is known by its weights
-        if stored.stage.validation.decisive == stage.validation.decisive:
-            free.add("validation")
+        free = _free_keys(stage, stored.stage)
         if stage.warmup is None:
             free.add("warmup")  # the stage keeps the one that it began with
         if stage.epochs:
@@ -180,8 +179,26 @@ class RunFolder:
         return str(folder)
 
 
+def _said(given: dict[str, Any], stored: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """To repeat a key's stored value is not to say it: run.json may be the recipe, and it repeats them all."""
+    said = {}
+    for key, value in given.items():
+        if isinstance(value, dict) and isinstance(stored.get(key), dict):
+            said[key] = _said(value, stored[key], before.get(key) or {})
+        elif key not in stored or value != stored[key]:
+            said[key] = value
+        elif key in before:
+            said[key] = before[key]
+    return said
+
+
+def _free_keys(stage: Stage, stored: Stage) -> set[str]:
+    free = {*HARMLESS, "teacher"}  # which may move, and so is known by its weights
+    return free | {"validation"} if stored.validation.decisive == stage.validation.decisive else free
+
+
 def _is_alike(stage: Stage, stored: Stage | None) -> bool:
-    return stored is not None and not changes(stored, stage, FILE_NAME, free={*HARMLESS, "teacher"})
+    return stored is not None and not changes(stored, stage, FILE_NAME, free=_free_keys(stage, stored))
 
 
 def _data_digest(data: PreparedData) -> str:

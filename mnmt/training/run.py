@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mnmt.data.prepare import prepare_data
@@ -60,8 +60,15 @@ def train(
         train_stages(recipe, RunFolder(Path(out).expanduser()), processes, allow_changes, only=stages)
 
 
-def train_stages(recipe: Recipe, run: RunFolder, world: World, allow_changes: bool, only: Sequence[str] = ()) -> None:
-    """`train`, among processes that have joined already."""
+def train_stages(
+    recipe: Recipe,
+    run: RunFolder,
+    world: World,
+    allow_changes: bool,
+    only: Sequence[str] = (),
+    accepted: Callable[[], object] = lambda: None,
+) -> None:
+    """`train`, among processes that have joined already. The leader calls `accepted` once the recipe has passed."""
     names = [name for name in recipe.stages if name in only or not only]
     with world.together():
         recipe = defaults.from_models(recipe)
@@ -74,6 +81,7 @@ def train_stages(recipe: Recipe, run: RunFolder, world: World, allow_changes: bo
         lineage.check_teachers_vocabularies()
         plans = [_plan(lineage, name, world) for name in names]
     world.lead(lambda: _record(lineage, run, names, allow_changes))
+    world.lead(accepted)
     for plan in plans:
         with contextlib.ExitStack() as lock:
             with world.together():

@@ -49,8 +49,6 @@ class ValidationSettings(Settings):
             raise ValueError(
                 f"best_by = {self.best_by!r} must be one of {', '.join(_METRICS)}, alone or as in bleu/zero_shot"
             )
-        if self.metric in SAMPLE_METRICS and self.sentences == 0:
-            raise ValueError(f"best_by = {self.best_by!r} needs translations, so leave out sentences = 0")
         return self
 
     @property

@@ -95,3 +95,17 @@ def test_changes_to_a_run(text, unbroken, tmp_path):
     shutil.rmtree(out / "round-1")
     with pytest.raises(MnmtError, match="round-2 was made from a round that is gone"):
         criss(text, out)
+
+
+@pytest.mark.parametrize(("table", "gone"), [("stages.pretrained", "round-*"), ("criss.training", "round-2")])
+def test_a_recipe_that_training_refuses_leaves_no_trace(text, unbroken, tmp_path, table, gone):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    record = Record.load(out / "round-1")
+    record.scores = None
+    record.save(out / "round-1")
+    for folder in out.glob(gone):
+        shutil.rmtree(folder)
+    with pytest.raises(MnmtError, match="gives only"):
+        criss(text, out, f"{table}.validation.best_by=loss/xx", allow_changes=True)
+    criss(text, out)
+    assert weights_digest(out / "final") == weights_digest(unbroken / "final")

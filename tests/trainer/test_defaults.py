@@ -141,3 +141,29 @@ def test_a_command_that_is_refused_leaves_run_json_alone(corpus, unbroken, tmp_p
     with pytest.raises(MnmtError, match="gives only"):
         train(corpus, out, change, "training.validation.best_by=loss/xx-yy", allow_changes=True)
     assert (out / "run.json").read_bytes() == before
+
+
+def test_a_run_json_as_the_recipe_says_only_what_it_changes(corpus, unbroken, tmp_path):
+    out = shutil.copytree(unbroken, tmp_path / "run")
+    before = storage.read_json(out / "run.json", "run")["said"]
+    mnmt.train(mnmt.load_recipe(out / "run.json", ["decoding.beam=2"]), out, device="cpu")
+    said = storage.read_json(out / "run.json", "run")["said"]
+    assert said["decoding"] == {"beam": 2}
+    assert said["stages"]["first"]["validation"] == {}
+    assert said["data"]["train"] == before["data"]["train"]
+    train(corpus, out)
+
+
+def test_no_sentences_to_watch_go_with_a_choice_by_translations(ample, tmp_path):
+    train(ample, tmp_path, "training.updates=2", stages=["first"])
+    train(
+        ample, tmp_path, "training.updates=2", "training.validation.sentences=0", stages=["first"], allow_changes=True
+    )
+    assert RunFolder(tmp_path).recipe().stages["first"].validation.best_by == "chrf/supervised"
+
+
+def test_a_stage_that_only_watches_more_keeps_its_stored_defaults(corpus, tmp_path):
+    mnmt.prepare(make_recipe(corpus), tmp_path)
+    rewrite_stored_clip(tmp_path, 0.5)
+    mnmt.prepare(make_recipe(corpus, "training.validation.at_start=true"), tmp_path)
+    assert RunFolder(tmp_path).recipe().stages["first"].clip == 0.5

@@ -34,21 +34,32 @@ def read(tmp_path):
     return read
 
 
-def test_language_codes_in_every_row_are_no_header(read):
-    rows = "".join(f"eng\tdeu\t{x}\t{y}\n" for x, y in PAIRS)
-    with pytest.raises(MnmtError, match=r"line 1, has 3 tabs.*choose two with `columns`"):
+@pytest.mark.parametrize("labels", ["eng\tdeu", "English\tGerman"])
+def test_languages_in_every_row_are_no_header(read, labels):
+    rows = "".join(f"{labels}\t{x}\t{y}\n" for x, y in PAIRS)
+    with pytest.raises(MnmtError, match="`columns`"):
         read("x.tsv", rows)
     assert read("x.tsv", rows, columns=[3, 4]) == PAIRS
+    titled = "lang1\tlang2\ttext1\ttext2\n" + rows
+    with pytest.raises(MnmtError, match="`columns`"):
+        read("x.tsv", titled)
+    assert read("x.tsv", titled, columns=["text1", "text2"]) == PAIRS
 
 
 @pytest.mark.parametrize(
-    ("title", "message"), [("Indonesian", "'id' and 'Indonesian' could each be id"), ("Bahasa", "begins with numbers")]
+    ("title", "message"), [("Indonesian", "'id' and 'Indonesian' could each be id"), ("indo", "may only number")]
 )
 def test_row_numbers_are_not_taken_for_indonesian(read, title, message):
-    table = f"id,English,{title}\n" + "".join(f'{i},{x},"{y}"\n' for i, (x, y) in enumerate(PAIRS))
-    with pytest.raises(MnmtError, match=message):
-        read("x.csv", table, "en-id")
-    assert read("x.csv", table, "en-id", columns=["English", title]) == PAIRS
+    table = f"id,English,{title}\n" + "".join(f's{i},{x},"{y}"\n' for i, (x, y) in enumerate(PAIRS))
+    records = "".join(json.dumps({"id": f"s{i}", "English": x, title: y}) + "\n" for i, (x, y) in enumerate(PAIRS))
+    for name, content in [("x.csv", table), ("x.jsonl", records)]:
+        with pytest.raises(MnmtError, match=message):
+            read(name, content, "en-id")
+        assert read(name, content, "en-id", columns=["English", title]) == PAIRS
+
+
+def test_id_among_other_codes_is_indonesian(read):
+    assert read("x.tsv", "en\tfr\tid\tpt-BR\n" + "".join(f"{x}\t-\t{y}\t-\n" for x, y in PAIRS), "en-id") == PAIRS
 
 
 def test_a_field_called_text_does_not_hide_a_languages_own(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import mnmt
 from mnmt import MnmtError, Translator
 from mnmt.criss.loop import run_criss
+from mnmt.criss.plan import Plan
 from mnmt.model.folder import Model, read_card
 from mnmt.support import migrations, storage
 from mnmt.training import defaults, journal
@@ -192,3 +193,29 @@ def test_a_damaged_or_newer_model_is_named(tmp_path, name, change, message):
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(MnmtError, match=message):
         Translator.load(folder)
+
+
+@pytest.mark.parametrize(("normalization", "memory"), [("nmt_nfkc", 2.0), ("lossless", None), ("lossless", 3.0)])
+def test_either_default_of_a_run_v1_counts_as_left_out(normalization, memory):
+    run = json.loads((V1 / "run/run.json").read_bytes())
+    run["recipe"]["data"] |= {"normalization": normalization, "vocab_memory": memory}
+    said = migrations.migrate("run", run, 1, V1 / "run/run.json")["said"]["data"]
+    assert "normalization" not in said
+    assert ("vocab_memory" in said) == (memory == 2.0)
+
+
+def test_a_criss_run_v1_goes_on_back_translating_as_its_first_round_did(tmp_path):
+    out = half_done_criss(tmp_path)
+    record = json.loads((out / "round-1/round.json").read_bytes())
+    record["settings"]["training"]["back_translation"] = {"share": 0.25, "drop_loops": False}
+    (out / "round-1/round.json").write_text(json.dumps(record), encoding="utf-8")
+    recipe = mnmt.load_recipe(
+        V1 / "criss/recipe.toml", ["criss.training.back_translation.share=0.25", "data.monolingual.0.join=1"]
+    )
+    assert not Plan(recipe, out).criss.training.back_translation.drop_loops
+    assert Plan(mnmt.load_recipe(V1 / "criss/recipe.toml"), out).criss.training.back_translation is None
+
+
+@pytest.mark.parametrize("name", ["criss-multi30k", "criss-multi30k-unsupervised"])
+def test_the_built_in_criss_recipes_still_whiten_in_a_run_v1(tmp_path, name):
+    assert Plan(mnmt.load_recipe(name), half_done_criss(tmp_path)).criss.whiten

@@ -75,7 +75,6 @@ def test_another_measure_scores_the_kept_models_again(corpus, tmp_path, watched)
     ("keys", "message"),
     [
         (["best_by=blue"], "must be one of loss"),
-        (["best_by=bleu", "sentences=0"], "leave out sentences = 0"),
         (["best_by=loss/de-fr"], "gives only loss, nll, accuracy, update, loss/de-en"),
         (["sentences=1", 'directions=["de-cs"]'], "has de-cs, but .* only for de-en, de-fr"),
     ],

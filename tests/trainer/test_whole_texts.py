@@ -25,6 +25,17 @@ def lines(corpus):
     return list(read_lines(corpus / "test.en"))
 
 
+ADDRESSES = ["https://example.org/a?b=c.", "<ann@example.org>", "https://example.org/Köln", "WWW.EXAMPLE.COM"]
+ADDRESSES += ["example.com/page", "https://example.org/wiki/東京"]
+
+
+@pytest.mark.parametrize(
+    "text", ["and/or", "km/h", "z.B./etc", "Yes.No/Maybe", "https://example.org请看", "www.a.org is"]
+)
+def test_words_are_not_taken_for_an_address(text):
+    assert sentences.has_words(text)
+
+
 def test_every_sentence_is_translated_and_line_breaks_stay(translator, lines):
     a, b, c = translator.translate(lines[:3], to="de")
     texts = [f"{lines[0]}  {lines[1]}", " ", f"{lines[2]}\r\n\n{lines[0]} {lines[2]}\n"]
@@ -43,7 +54,7 @@ def test_a_sentence_that_is_too_long_is_translated_in_parts(translator):
         assert all(translator.translate(["塞" * 90, "a" + "\u0301" * 90], to="de"))
 
 
-@pytest.mark.parametrize("text", ["2019", "* * *", "3,50 €", "https://example.org/a?b=c.", "<ann@example.org>", "😀"])
+@pytest.mark.parametrize("text", ["2019", "* * *", "3,50 €", "😀", *ADDRESSES])
 def test_what_has_no_words_is_copied(translator, lines, text):
     (wanted,) = translator.translate(lines[:1], to="de")
     assert translator.translate([text, f"{text}\n{lines[0]}"], to="de") == [text, f"{text}\n{wanted}"]
@@ -61,6 +72,8 @@ def test_what_has_no_words_is_copied(translator, lines, text):
         ["M. Dupont dit : « Il pleut. »", "« Viens ! »", "Et il part."],
         ['He said: "Stop that.', 'It hurts."', '"Why?" she asked.', "(It was late.)", "They left."],
         ["„Komm bitte her.“", "Er ging zu ihr.", "»Warum denn?« fragte er."],
+        ["See https://example.org/x.", "A cat sleeps.", "www.example.org/a.B?c is gone."],
+        ["请看https://example.org/a。", "好。"],
         ["it is all in lower case.", "and there are two."],
         ["塞翁失马。", "「焉知非福？」", "好。"],
     ],

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mnmt.data.formats.labels import find_labels, is_code, not_found, words_of
+from mnmt.data.formats.labels import find_labels, is_code, not_found, refuse_counters, words_of
 from mnmt.data.formats.layout import Layout
 from mnmt.support.errors import MnmtError
 
@@ -57,7 +57,9 @@ def find_header(top: Sequence[Cells], path: Path, languages: Sequence[str], layo
         if places == [None, None] and layout.columns is None and not layout.shared:
             places = [_find_role(cells, role) for role in _ROLES]
         found = [place for place in places if place is not None]
-        if len(found) == len(languages) and not _is_labelled_in_every_row(top, found):
+        if len(found) == len(languages) and not _is_labelled_in_every_row(top, row, found, languages, path):
+            if layout.columns is None:
+                refuse_counters(cells, found, path)
             return Columns(places=found, width=len(cells), header=row)
     return None
 
@@ -69,17 +71,26 @@ def is_scored(cells: Cells) -> bool:
     return bool(cells[2].strip()) or cells[0] == "nan"
 
 
-def _is_labelled_in_every_row(rows: Sequence[Cells], places: Sequence[int]) -> bool:
-    """As in `eng deu source target`, whose first row is then no header."""
-    filled = [cells for cells in rows if any(map(str.strip, cells))]
-    has_more = sum(1 for cell in filled[0] if cell.strip()) > len(places)
-    has_other_rows = any(cells != filled[0] for cells in filled)
-    is_coded = all(place < len(cells) and is_code(cells[place]) for cells in filled for place in places)
-    return has_more and has_other_rows and is_coded
+def _is_labelled_in_every_row(
+    top: Sequence[Cells], row: int, places: Sequence[int], languages: Sequence[str], path: Path
+) -> bool:
+    """As in `eng deu source target` or `English German source target`, where no such row is a header."""
+
+    def is_labelled(cells: Cells) -> bool:
+        labels = [cells[place] if place < len(cells) else "" for place in places]
+        return all(is_code(label) or 0 in find_labels([label], languages, None, path) for label in labels)
+
+    own = top[row]
+    above, below = (
+        [cells for cells in rows if cells != own and any(map(str.strip, cells))] for rows in (top[:row], top[row:])
+    )
+    others = below or above[-1:]
+    has_more = sum(1 for cell in own if cell.strip()) > len(places)
+    return has_more and bool(others) and all(map(is_labelled, others))
 
 
 def refuse_numbers(rows: Sequence[Cells], columns: Columns, path: Path) -> None:
-    """Of columns that were not asked for by name or place. A column headed `id` or `no` may only count the rows."""
+    """Of columns that were not asked for by name or place."""
     whole = [cells for cells in rows if len(cells) > max(columns.places) and any(map(str.strip, cells))]
     numbered = [place for place in columns.places if all(NUMBER.fullmatch(cells[place].strip()) for cells in whole)]
     if len(whole) > 2 and len(numbered) == 1:

@@ -32,6 +32,18 @@ def find_labels(
     return places
 
 
+def refuse_counters(labels: Sequence[str], places: Sequence[int], path: Path) -> None:
+    """`id` and `no` are Indonesian and Norwegian only where no other label could be, as among other codes."""
+    unread = [label for place, label in enumerate(labels) if place not in places and label.strip()]
+    rivals = [label for label in unread if not is_code(label.removeprefix("ref:"))]
+    for place in places:
+        if rivals and labels[place].strip().casefold() in ("id", "no"):
+            raise MnmtError(
+                f"{path}: {labels[place]!r} may only number the rows, with the sentences in {rivals[0]!r} or "
+                "elsewhere. Choose with the corpus's `columns`."
+            )
+
+
 def is_code(label: str) -> bool:
     """Whether the label is the code of some language, as `fr` and `pt-BR` are."""
     words = words_of(label)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mnmt.data.formats.labels import ambiguous, find_labels, is_code, not_found
+from mnmt.data.formats.labels import ambiguous, find_labels, is_code, not_found, refuse_counters
 from mnmt.data.formats.layout import Layout, Row
 from mnmt.support.errors import MnmtError
 
@@ -26,8 +26,12 @@ def select(records: Iterable[Record], path: Path, languages: Sequence[str], layo
             if places[0] is not None and (names[places[0]] != "id" or len(codes) > 1):
                 raise ambiguous(path, [text, names[places[0]]], languages[0])
             return [text]
-        found = [names[place] for place in places if place is not None]
-        return found if len(found) == len(languages) else None
+        found = [place for place in places if place is not None]
+        if len(found) < len(languages):
+            return None
+        if layout.columns is None:
+            refuse_counters(names, found, path)
+        return [names[place] for place in found]
 
     blank = ("",) * len(languages)
     others: dict[str, None] = {}  # the names met, for as long as no record has had the languages

@@ -20,8 +20,8 @@ from mnmt.mining.bitext.gold import Gold, Judgement, judge, read_gold
 from mnmt.mining.bitext.request import Embedding, Inputs, Mining, Outputs, Request
 from mnmt.mining.embedding.encoders import Encoder, load_encoder
 from mnmt.mining.pairs import Pairs, take
+from mnmt.mining.vectors.cutoff import are_above
 from mnmt.mining.vectors.rows import Rows
-from mnmt.mining.vectors.threshold import are_above
 from mnmt.support import storage
 from mnmt.support.errors import MnmtError
 from mnmt.support.terminal import console

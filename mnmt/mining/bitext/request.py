@@ -8,8 +8,8 @@ from mnmt.data.corpus import CleanSettings
 from mnmt.mining.bitext.reading import TextFile
 from mnmt.mining.bitext.repeats import Ignoring
 from mnmt.mining.embedding.encoders import encoder_files
+from mnmt.mining.vectors.cutoff import check_threshold
 from mnmt.mining.vectors.limits import MAX_K, MAX_PROBES, check_count
-from mnmt.mining.vectors.threshold import check_threshold
 from mnmt.support import storage
 from mnmt.support.errors import MnmtError, import_extra
 from mnmt.support.terminal import console
