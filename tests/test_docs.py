@@ -11,7 +11,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from manual import ROOT, blocks, read
+from manual import ROOT, blocks, read, section
 from mnmt import MnmtError, losses, methods
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
@@ -19,7 +19,7 @@ from mnmt.training import chosen
 from tiny import log
 
 WALKTHROUGH = "docs/walkthrough.md"
-EXTENDING = "docs/extending.md"
+ARCHITECTURE = "docs/architecture.md"
 #: Added to each `mnmt train`, so that it takes about a second.
 SHRINK = [
     "data.vocab_size=500",
@@ -66,7 +66,7 @@ def add_to_recipe(text):
 
 
 def walkthrough_steps():
-    """The numbered sections. The introduction only shows a command that one of them runs."""
+    """The numbered sections."""
     return re.split(r"^## \d+\. ", read(WALKTHROUGH), flags=re.MULTILINE)[1:]
 
 
@@ -92,7 +92,8 @@ def test_the_walkthrough():
 
     assert [count_lines(f"text/{split}.de") for split in ("train", "valid", "test")] == [294, 3, 3]
     assert count_lines("translated.en") == 3
-    assert len(names["translations"]) == 1
+    assert len(names["translations"]) == 2
+    assert read(Path("paragraph.de").absolute()) == " ".join(names["translations"]) + "\n"
     for stage in (Path("runs/mine/pretrained"), Path("runs/mine/final")):
         scores = json.loads((stage / "scores.json").read_text(encoding="utf-8"))
         assert {(score["source"], score["target"]) for score in scores["directions"]} == {("en", "de"), ("de", "en")}
@@ -102,7 +103,7 @@ def test_the_walkthrough():
 
 @pytest.mark.usefixtures("_two_files")
 def test_the_example_method(tmp_path):
-    page = read(EXTENDING)
+    page = section(ARCHITECTURE, "Adding a method")
     (source,) = blocks(page, "python")
     (tmp_path / "pull.py").write_text(source, encoding="utf-8")
     run_commands(walkthrough_steps()[0])
@@ -137,14 +138,31 @@ def with_only(folder, *arguments, others=()):
     return subprocess.run([sys.executable, "-c", program, *arguments])
 
 
-def test_the_files_and_functions_to_extend_exist():
-    page = read(EXTENDING).replace("NAME", "add_norm")
+def test_the_architectures_files_and_functions_exist():
+    page = read(ARCHITECTURE).replace("NAME", "add_norm")
     for path in re.findall(r"`((?:csrc|kernels|tests|mnmt)/[\w./]+)`", page):
         assert (ROOT / path).exists() or path.endswith("/pull.py"), path
-    places = re.findall(r'^\| `"\w+"` \| `(\S+)` \| `(\w+)` \|', page, flags=re.MULTILINE)
+    places = re.findall(r'^\| (?:`"\w+"`|\d+) \| `(\S+)` \| `(\w+)` \|', page, flags=re.MULTILINE)
     assert places
     for path, function in places:
         assert f" {function}(" in read(path)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```$", "", read(page), flags=re.MULTILINE | re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_resolves_and_the_readme_lists_every_page():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in anchors(target), (page, file, anchor)
+    for page in ROOT.glob("docs/*.md"):
+        assert f"](docs/{page.name}) |" in read("README.md")
 
 
 def loss_inputs():
@@ -170,7 +188,7 @@ def loss_inputs():
     }
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md", "docs/distillation.md", "docs/sharding.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md"])
 def test_the_losses_python(page):
     found = blocks(read(page), "python")
     assert found

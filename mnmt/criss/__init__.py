@@ -1,1 +1,1 @@
-"""CRISS: mining and training in turns. docs/criss.md is the manual."""
+"""CRISS: mining and training in turns. docs/mining.md is the manual."""

@@ -15,7 +15,7 @@ class EveryRound(Settings):
     """The keys of [criss] that each round records as they are."""
 
     pairs: list[Pair] = Field(min_length=1)
-    """The language pairs for [`mnmt criss`](criss.md) to mine. Each is trained in both directions"""
+    """The language pairs for [`mnmt criss`](mining.md#criss) to mine. Each is trained in both directions"""
     encoder: str | None = None
     """Mines the first round in place of `start`: one of mnmt's models, or a sentence-transformers model"""
     pooling: Literal["mean", "max"] = "mean"

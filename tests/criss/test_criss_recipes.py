@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 import mnmt
-from manual import blocks, read
+from manual import blocks, section
 from mnmt import MnmtError
 from mnmt.cli.main import app
 from mnmt.criss.loop import run_criss
@@ -26,7 +26,7 @@ SHORT = ["training.updates=2", "training.precision=fp32", "criss.rounds=1", "cri
 
 def test_the_manuals_recipe_and_commands(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = read("docs/criss.md")
+    page = section("docs/mining.md", "CRISS")
     Path("recipe.toml").write_text(blocks(page, "toml")[0], encoding="utf-8")
     for language in ("en", "de", "fr"):
         write_lines(Path(f"text/mono.{language}"), list(read_lines(text / f"mono.{language}"))[:60], "utf-8")

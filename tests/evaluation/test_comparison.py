@@ -11,7 +11,7 @@ import pytest
 import sacrebleu
 
 import mnmt
-from manual import blocks, read
+from manual import blocks, section
 from mnmt import MnmtError, Translator
 from mnmt.data.metrics import Scorer
 from mnmt.evaluation import Figure, layout, significance
@@ -167,7 +167,7 @@ def test_the_manual(capsys):
         shutil.copytree(folder / "first", folder / "pretrained")
         (folder / "first").rename(folder / "control")
         (folder / "second").rename(folder / "final")
-    page = read("docs/evaluating.md")
+    page = section("docs/translating.md", "Evaluating")
 
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     one, paper, seeds, two_sets = (command(line.removeprefix("mnmt evaluate")) for line in lines)

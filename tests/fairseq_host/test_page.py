@@ -1,4 +1,4 @@
-"""The commands of docs/fairseq.md, as they are typed, on a toy corpus. scripts/test-fairseq runs this."""
+"""The fairseq commands of docs/other-trainers.md, as typed, on a toy corpus. scripts/test-fairseq runs this."""
 
 import fractions
 import json
@@ -15,10 +15,10 @@ import torch
 from fairseq import checkpoint_utils, utils
 from toy_corpus import SMALL_TRANSFORMER, write_corpus
 
-from manual import blocks, read
+from manual import blocks, section
 from mnmt.integrations.fairseq import USER_DIR
 
-PREPROCESS, FIRST_STAGE, SECOND_STAGE, GENERATE = blocks(read("docs/fairseq.md"), "sh")
+PREPROCESS, FIRST_STAGE, SECOND_STAGE, GENERATE = blocks(section("docs/other-trainers.md", "fairseq"), "sh")
 #: Added to the end of each `fairseq-train`, where a flag overrides the page's.
 SHRINK = (
     f"{' '.join(SMALL_TRANSFORMER)} --max-tokens 400 --max-update 60 --lr 0.003 --warmup-updates 10 "

@@ -14,7 +14,7 @@ from small_hub import save_models
 from small_models import flat
 from torch.utils.data import DataLoader
 
-from manual import ROOT, blocks, read
+from manual import ROOT, blocks, section
 from oracle import assert_near
 
 pytestmark = pytest.mark.filterwarnings("error:mnmt:RuntimeWarning")
@@ -53,7 +53,7 @@ def run(monkeypatch, capsys):
 def test_the_transformers_page(capsys):
     names = {}
     trained = []
-    for block in blocks(read("docs/transformers.md"), "python"):
+    for block in blocks(section("docs/other-trainers.md", "transformers"), "python"):
         exec(block, names)
         trainer = names.pop("trainer", None)
         if trainer is not None:
@@ -67,7 +67,7 @@ def test_the_lightning_and_accelerate_page():
     from toy import PAD, make_dataset
 
     names = {}
-    for block in blocks(read("docs/lightning-accelerate.md"), "python"):
+    for block in blocks(section("docs/other-trainers.md", "Lightning and Accelerate"), "python"):
         exec(block, names)
 
     no_files = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from manual import blocks, read
+from manual import blocks, without
 from mnmt.cli.main import app
 from mnmt.data import cleaning
 from mnmt.data.text import read_lines, write_lines
@@ -39,7 +39,7 @@ def _readers_files(tmp_path, monkeypatch):
 
 
 def test_the_mining_page():
-    page = read("docs/mining.md")
+    page = without("docs/mining.md", "CRISS")
     for words, stand_in in STAND_INS.items():
         page = page.replace(words, stand_in)
     for command in "".join(blocks(page, "sh")).splitlines():

@@ -118,7 +118,7 @@ def test_the_manuals_recipes_and_python(corpus, tmp_path, monkeypatch):
         shutil.copy(text / f"train.{language}", text / f"medical.{language}")
         shutil.copy(text / f"valid.{language}", text / f"medical-valid.{language}")
     page = read("docs/training.md")
-    named_corpora, validation = blocks(page, "toml")
+    validation, named_corpora = blocks(page, "toml")
     small = ["data.vocab_size=500", "model={width=16, ffn=32, encoder_layers=1, decoder_layers=1}"]
     small += ["data.max_length=40", "data.folder=FOLDER", "training.updates=1", "training.batch_tokens=400"]
     mnmt.train(parse_recipe(named_corpora, small, "the manual"), "tuning", device="cpu")

@@ -14,7 +14,7 @@ from small_checkpoints import NLLB_CODES, WRITERS, edit_json, learn
 from typer.testing import CliRunner
 
 import mnmt
-from manual import blocks, read
+from manual import blocks, section
 from mnmt import MnmtError, Translator
 from mnmt.cli.main import app
 from mnmt.conversion.ctranslate import export
@@ -655,7 +655,7 @@ def test_the_manuals_export_translates_as_it_does_here(trained, tmp_path, monkey
     result = CliRunner().invoke(app, ["export", str(trained / "first"), "--format=transformers", "--out=exported"])
     assert result.exit_code == 0
     assert not list(tmp_path.rglob("*.py"))
-    (code,) = blocks(read("docs/importing.md"), "python")
+    (code,) = blocks(section("docs/finetuning.md", "Importing"), "python")
     names = {}
     exec(code, names)
     translator = Translator.load(trained / "first", device="cpu")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from manual import ROOT, blocks, read
+from manual import ROOT, blocks, without
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
 from mnmt.model.folder import Model
@@ -44,7 +44,7 @@ def test_the_finetuning_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_text(Path("text"))
     Path("examples").symlink_to(ROOT / "examples")
-    page = read("docs/finetuning.md")
+    page = without("docs/finetuning.md", "Importing")
     for name, recipe in zip(re.findall(r"Save this\s+as\s+`(\S+)`", page), blocks(page, "toml"), strict=True):
         Path(name).write_text(recipe, "utf-8")
     commands = "".join(blocks(page, "sh")).splitlines()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from manual import blocks, read
+from manual import blocks, without
 from mnmt import MnmtError, Sampling, Translator
 from mnmt.cli.main import app
 from mnmt.data import text
@@ -166,7 +166,7 @@ def test_the_manuals_page():
     pytest.importorskip("ctranslate2")
     Path("runs/first").mkdir(parents=True)
     Path("model").rename("runs/first/final")
-    page = read("docs/translating.md")
+    page = without("docs/translating.md", "Evaluating")
     run_commands(page.replace(" < input.txt", " --input input.txt"))
     names = {}
     for block in blocks(page, "python"):

@@ -1,4 +1,4 @@
-"""CrossConST as a fairseq 0.12 criterion. docs/fairseq.md is the guide."""
+"""CrossConST as a fairseq 0.12 criterion. docs/other-trainers.md is the guide."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""CrossConST, R-Drop and distillation for transformers' models. docs/transformers.md is the guide."""
+"""CrossConST, R-Drop and distillation for transformers' models. docs/other-trainers.md is the guide."""
 
 try:
     import transformers as _transformers
