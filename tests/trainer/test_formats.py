@@ -48,9 +48,11 @@ def test_recipe_v3(monkeypatch):
     assert recipe.data.normalization == "lossless"
 
 
-@pytest.mark.parametrize(("name", "version"), [("v1", 3), ("v1", None), ("v2", None), ("v3", None), ("criss", None)])
-def test_a_half_done_run_of_the_release_resumes_unchanged(tmp_path, monkeypatch, name, version):
-    """Each leaves out keys whose defaults have changed since. `expected.json` is from the release's unbroken run."""
+@pytest.mark.parametrize(
+    ("name", "version"), [("v1", 3), *((name, None) for name in ["v1", "v2", "v3", "criss", "criss-2"])]
+)
+def test_a_half_done_run_resumes_unchanged(tmp_path, monkeypatch, name, version):
+    """Each leaves keys to their defaults. `expected.json` is from an unbroken run of the code that stored it."""
     monkeypatch.chdir(shutil.copytree(V1.with_name("half-done"), tmp_path / "copy"))
     recipe = mnmt.load_recipe(f"{name}/recipe.toml", [f"version={version}"] if version else [])
     for _ in range(2):  # the second time, from what this release has stored
