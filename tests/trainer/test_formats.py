@@ -52,7 +52,7 @@ def test_recipe_v3(monkeypatch):
     ("name", "version"), [("v1", 3), *((name, None) for name in ["v1", "v2", "v3", "criss", "criss-2"])]
 )
 def test_a_half_done_run_resumes_unchanged(tmp_path, monkeypatch, name, version):
-    """Each leaves keys to their defaults. `expected.json` is from an unbroken run of the code that stored it."""
+    """Each leaves keys to their defaults. `expected.json` is from an unbroken run of its release."""
     monkeypatch.chdir(shutil.copytree(V1.with_name("half-done"), tmp_path / "copy"))
     recipe = mnmt.load_recipe(f"{name}/recipe.toml", [f"version={version}"] if version else [])
     for _ in range(2):  # the second time, from what this release has stored
