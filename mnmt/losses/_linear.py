@@ -30,7 +30,8 @@ def linear_cross_entropy(
 
     It takes the options of `cross_entropy` except `inplace`, and:
         memory_budget (None): bytes of working memory, beyond the gradients. None is 96 MiB on a CPU and 256 MiB
-            elsewhere, or 2·V·D if that is more. On CUDA it is also enough for 2,048 rows at a time. On CUDA it is also enough for 2,048 rows at a time.
+            elsewhere, or 2·V·D if that is more. On CUDA it grows to hold 2,048 rows, up to a sixteenth
+            of the card's memory.
         drop_ignored (True): leave ignored rows out of the products, for which the host waits to count them. With
             False nothing is read back, as a CUDA graph needs, and those rows' hidden states must be finite.
         sharding (None): what a DTensor weight means. "data": each rank has its own rows, as under FSDP2, and the
