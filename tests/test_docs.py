@@ -116,6 +116,19 @@ def test_the_example_method(tmp_path):
     for line in lines:
         assert line["pull"] > 0
         assert line["loss"] == pytest.approx(line["ce"] + 0.25 * line["kl"] + 0.1 * line["pull"], rel=1e-5)
+    stages = json.loads(Path("runs/pull/run.json").read_bytes())["recipe"]["stages"]
+    assert stages["final"]["pull_margin"] == 0.5
+    assert chosen.RecipeStage(**stages["pretrained"]).terms == {}  # here there is no such method
+
+
+def test_a_method_cannot_take_a_key_that_is_taken(tmp_path, monkeypatch):
+    (source,) = blocks(section(ARCHITECTURE, "Adding a method"), "python")
+    monkeypatch.setattr(methods, "__path__", [str(tmp_path), *methods.__path__])
+    for key in ("power", "distill_beta"):
+        (tmp_path / "pull.py").write_text(source.replace("pull_margin", key), encoding="utf-8")
+        with pytest.raises(MnmtError, match=f"declares the key {key}, which a stage has already"):
+            chosen._find()
+        del sys.modules["mnmt.methods.pull"]
 
 
 @pytest.mark.usefixtures("_two_files")

@@ -16,6 +16,9 @@ _GERMAN_ORDINAL = regex.compile(  # im 19. Jahrhundert
     r"(?i)\b(?:[aiu]m|[aiu]ns|vom|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[dkms]?ein|ihr|unser|eur|jed|dies)(?:e[mnrs]?)?"
     r"|\d+\.(?: (?:bis|und|oder))?) \d{1,3}\.$"
 )
+# In German, Czech, Danish and Finnish, sentencex never cuts before a digit, even after what is clearly a whole word.
+_DIGIT_AFTER_A_WORD = regex.compile(r"(?<=(?:\p{L}{4}\.|\b\p{Ll}{3}\.|[!?])\s{1,4})\d")
+_BEFORE_A_NUMBER = regex.compile(r"(?i)(?:\b(?:approx|vol|est|(?:in|ex)[ck]l|zzgl|max|mind?|odst|klo)|str)\.$")
 _LOWER_CASE_START = regex.compile(r"\W*\p{Ll}")
 _MAY_HAVE_AN_ADDRESS = regex.compile(r"(?i)[@/]|www\.")
 _ADDRESS = regex.compile(  # without the punctuation that follows it. Chinese and Japanese go on without a space
@@ -44,13 +47,14 @@ def split(line: str, language_of: Callable[[str], str | None]) -> list[str]:
         return [line]
     language = language_of(line) or "en"
     is_cased = not line.islower()
-    masked = _masked(line)
+    masked = _DIGIT_AFTER_A_WORD.sub("X", _masked(line))
     cuts = [0]
     for segment in sentencex.get_sentence_boundaries(language, _QUOTES.sub(" ", masked))[:-1]:
         start, sentence = segment["start_index"], segment["text"].rstrip()
         cut = _CLOSERS.match(line, start + len(sentence)).end()
         ending = sentence[-32:]
         is_false = _BEFORE_A_NAME.search(ending) or (language == "de" and _GERMAN_ORDINAL.search(ending))
+        is_false = is_false or (_BEFORE_A_NUMBER.search(ending) and line[cut : cut + 8].lstrip()[:1].isdigit())
         if sentence and not is_false and not (is_cased and _LOWER_CASE_START.match(masked, cut)):
             cuts.append(cut)
     sentences = (line[start:end].strip() for start, end in itertools.pairwise([*cuts, len(line)]))

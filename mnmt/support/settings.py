@@ -23,15 +23,15 @@ class Settings(pydantic.BaseModel):
             return values  # pydantic takes it, or says what is wrong
         for key in values:
             if key not in cls.model_fields:
-                advice = _advice(key, known=[*cls.model_fields, *cls.folded_keys])
-                raise ValueError(f"unknown key {key!r}; {advice}")
+                raise ValueError(f"unknown key {key!r}; {advice(key, [*cls.model_fields, *cls.folded_keys], 'keys')}")
         return values
 
 
-def _advice(unknown: str, known: list[str]) -> str:
+def advice(unknown: str, known: list[str], plural: str) -> str:
+    """The known name that is close to an unknown one, or else all of them."""
     if close := difflib.get_close_matches(unknown, known, n=1):
         return f"did you mean {close[0]!r}?"
-    return f"the keys are {', '.join(known)}"
+    return f"the {plural} are {', '.join(known)}"
 
 
 S = TypeVar("S", bound=pydantic.BaseModel)

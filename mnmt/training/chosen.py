@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, NonNegativeFloat, create_model
+from pydantic import AfterValidator, NonNegativeFloat, SerializerFunctionWrapHandler, create_model, model_serializer
 from torch import Tensor
 
 from mnmt.support.errors import MnmtError
+from mnmt.support.settings import advice
 from mnmt.training.batch import Batch
 from mnmt.training.method import Method
 from mnmt.training.objectives import CrossConST, CrossEntropy
@@ -31,7 +33,18 @@ def _find() -> dict[str, type[Method]]:
                     f"{module.__file__} sets no METHOD. Set it, or start the file's name with an underscore"
                 )
             found[file.name] = module.METHOD
+    _refuse_shared_keys(found)
     return dict(sorted(found.items()))
+
+
+def _refuse_shared_keys(found: Mapping[str, type[Method]]) -> None:
+    """All keys of a stage lie in one table."""
+    owners: dict[str, type] = dict.fromkeys(Stage.model_fields, Stage)
+    for name, kind in found.items():
+        for keys in (each for each in kind.Keys.__mro__ if issubclass(each, Stage)):
+            for key in inspect.get_annotations(keys).keys() & keys.model_fields.keys():
+                if owners.setdefault(key, keys) is not keys:
+                    raise MnmtError(f"the method {name} declares the key {key}, which a stage has already. Rename it")
 
 
 KNOWN = _find()
@@ -51,10 +64,20 @@ def keys_of(some: Iterable[str]) -> set[str]:
 def _one_of(chosen_by: str) -> AfterValidator:
     def check(name: str) -> str:
         if name not in names(chosen_by):
-            raise ValueError(f"Input should be one of {', '.join(map(repr, names(chosen_by)))}")
+            raise ValueError(f"unknown name; {advice(name, names(chosen_by), 'names')}")
         return name
 
     return AfterValidator(check)
+
+
+class _Stored(Stage):
+    @model_serializer(mode="wrap")
+    def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So a run opens where a method that it has no use for is missing."""
+        idle = keys_of(KNOWN) - keys_of(name for name in KNOWN if _is_chosen(name, self))
+        fields = type(self).model_fields
+        idle = {key for key in idle - Stage.model_fields.keys() if getattr(self, key) == fields[key].default}
+        return {key: value for key, value in dump(self).items() if key not in idle}
 
 
 if TYPE_CHECKING:
@@ -63,7 +86,7 @@ else:
     #: A stage as a recipe has it, with the keys of every method.
     RecipeStage = create_model(
         "RecipeStage",
-        __base__=tuple(dict.fromkeys(kind.Keys for kind in KNOWN.values())),
+        __base__=(_Stored, *dict.fromkeys(kind.Keys for kind in KNOWN.values())),
         __module__=__name__,
         objective=(Annotated[str, _one_of("objective")], "ce"),
         terms=(dict[Annotated[str, _one_of("terms")], NonNegativeFloat], {}),

@@ -160,7 +160,8 @@ class RunFolder:
     def another_run(self, changed: list[str], alternative: str = "") -> MnmtError:
         """The error for a recipe that does not describe this run."""
         return MnmtError(
-            f"{self.path} holds another run. Changed: {'; '.join(changed)}. Choose another output folder{alternative}."
+            f"{self.path} holds another run. Changed: {'; '.join(changed)}. To resume it, give its recipe and any "
+            f"--set again. Otherwise choose another output folder{alternative}."
         )
 
     def _stored(self) -> dict[str, Any]:

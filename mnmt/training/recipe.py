@@ -46,7 +46,8 @@ class Recipe(Settings):
                 raise ValueError(f"stages.{name} would freeze random weights; it needs start_from or an initial_model")
             for key in _data_needed(stage):
                 if not getattr(self.data, key):
-                    raise ValueError(f"stages.{name} has denoising = {stage.denoising:g}, so it needs data.{key}")
+                    reason = f"has denoising = {stage.denoising:g}" if key == "monolingual" else "trains on pairs"
+                    raise ValueError(f"stages.{name} {reason}, so it needs data.{key}")
             _check_corpora(stage, self.data, f"stages.{name}")
             methods = Methods(stage)
             for method in methods:

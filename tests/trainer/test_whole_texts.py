@@ -68,6 +68,8 @@ def test_what_has_no_words_is_copied(translator, lines, text):
         ["Dr. Lee paid $3.50.", "Was it too much?"],
         ["Er kam am 3. Mai."],
         ["Im 19. Jahrhundert fuhr er mit dem Zug bzw. Bus.", "Sie ist 12.", "Er nicht."],
+        ["Ein Hund rennt im Park.", "2 Männer stehen auf.", "3 Stück kosten inkl. 19 % max. 4 Euro!", "5 nicht."],
+        ["It is approx. 5 m long.", "2 men carry it."],
         ["I am 12.", "So am I.", "She is older."],
         ["M. Dupont dit : « Il pleut. »", "« Viens ! »", "Et il part."],
         ['He said: "Stop that.', 'It hurts."', '"Why?" she asked.', "(It was late.)", "They left."],

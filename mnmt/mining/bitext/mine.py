@@ -237,6 +237,8 @@ def _write(ranked: ranking.Ranked, texts: _Texts, request: Request, *, is_whiten
         examples = estimates.nearest(kept, below, texts.source.texts, texts.target.texts)
         flags = "--threshold and --whiten" if is_whitened else "--threshold"
         told = estimates.describe(estimate, examples, advice=f"To choose another, give {flags}.")
+        if count < min(len(texts.source.texts), len(texts.target.texts)) / 10:
+            told += "\nFew lines found a pair. If you expected more, try a stronger encoder, such as LaBSE."
     return Result(lines=count, left_out=left_out, judgement=judgement, estimate=told)
 
 
