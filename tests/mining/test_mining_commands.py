@@ -122,6 +122,7 @@ def test_with_no_flags_only_translations_are_written_and_the_threshold_can_be_gi
     assert len(pairs().keys() ^ {(i, i) for i in range(100)}) <= 2
     assert pairs()[0, 0] > 1.5
     assert "1 as untranslated copies" in printed
+    assert "stronger encoder" not in printed
 
     threshold, precision = re.search(
         r"threshold is ([\d.]+)\. The expected precision above it is (\d+)%", printed
@@ -133,6 +134,13 @@ def test_with_no_flags_only_translations_are_written_and_the_threshold_can_be_gi
     for given in (threshold, "auto"):
         assert ("estimated" in invoke(*ESTIMATING, "--mode", mode, "--threshold", given)) == (given == "auto")
         assert table() == written
+
+
+@pytest.mark.usefixtures("_crawled")
+def test_an_encoder_that_finds_nothing_is_named_as_a_cause():
+    np.save("trg.npy", np.random.default_rng(1).normal(size=(305, 64)).astype("<f4"))
+    Path("trg.npy").replace("trg.bin")
+    assert "try a stronger encoder" in invoke(*ESTIMATING)
 
 
 @pytest.mark.usefixtures("_crawled")
