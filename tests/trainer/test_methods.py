@@ -257,7 +257,7 @@ def test_a_stages_seed_is_its_own(train, whole, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("stages.losses.terms.cosine=1", "one of 'agreement', 'alignment', 'contrastive', 'transport'"),
+        ("stages.losses.terms.cosine=1", "the names are agreement, alignment, contrastive, transport"),
         ("stages.losses.substitution.dictionaries=muse/{pair}.txt", r"needs .*muse/de-en\.txt\. .* leave out dict"),
         ("stages.losses.substitution.dictionaries=muse.txt", r"needs \{pair\}"),
         ('stages.losses.substitution.pairs=["de-fr"]', "no such pairs to derive"),
