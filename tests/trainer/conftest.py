@@ -1,6 +1,7 @@
 import pytest
 
 import mnmt
+from mnmt.data.text import read_lines
 from mnmt.data.toy import write_toy_corpus
 from tiny import make_recipe, train
 
@@ -32,3 +33,13 @@ def trained(corpus, tmp_path_factory):
     ]
     mnmt.train(make_recipe(corpus, *settings, "training.keep_snapshots=2"), out, device="cpu")
     return out
+
+
+@pytest.fixture(scope="module")
+def translator(trained):
+    return mnmt.Translator.load(trained / "first")
+
+
+@pytest.fixture(scope="module")
+def lines(corpus):
+    return list(read_lines(corpus / "test.en"))

@@ -31,16 +31,6 @@ def model(trained):
     return Model.load(trained / "first")
 
 
-@pytest.fixture(scope="module")
-def translator(trained):
-    return Translator.load(trained / "first")
-
-
-@pytest.fixture(scope="module")
-def lines(corpus):
-    return list(read_lines(corpus / "test.en"))
-
-
 def scripted(model, script):
     """A translator that ignores its source. `script[i]` gives a weight to each piece that is likely at step i."""
     settings = model.card.model.model_copy(update={"learned_positions": 42, "width": 48, "scale_embedding": False})

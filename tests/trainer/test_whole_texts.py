@@ -7,23 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mnmt import Hypothesis, Translator
+from mnmt import Hypothesis
 from mnmt.data.corpus import DataSettings
 from mnmt.data.languages import LanguageIdentifier
 from mnmt.data.learning import learn_vocabulary
-from mnmt.data.text import read_lines
 from mnmt.decoding import sentences
-
-
-@pytest.fixture(scope="module")
-def translator(trained):
-    return Translator.load(trained / "first")
-
-
-@pytest.fixture(scope="module")
-def lines(corpus):
-    return list(read_lines(corpus / "test.en"))
-
 
 ADDRESSES = ["https://example.org/a?b=c.", "<ann@example.org>", "https://example.org/Köln", "WWW.EXAMPLE.COM"]
 ADDRESSES += ["example.com/page", "https://example.org/wiki/東京"]
