@@ -13,10 +13,13 @@ from mnmt.support.settings import Settings
 
 Settings.model_config["use_attribute_docstrings"] = True  # before any settings are defined. It makes that slow
 
+from mnmt.training import fitting  # noqa: E402
 from mnmt.training.recipe import Recipe  # noqa: E402
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 HEADING = "## Every key\n"
+FITTED = ["data.vocab_size", *(f"model.{key}" for key in fitting.MODEL_KEYS)]
+FITTED += [f"training.{key}" for key in fitting.STAGE_KEYS]
 
 
 def leaves(annotation: object) -> Iterator[object]:
@@ -36,11 +39,14 @@ def rows(kind: type[Settings], prefix: str, seen: set[type]) -> Iterator[str]:
         table = next((each for each in parts if isinstance(each, type) and issubclass(each, Settings)), None)
         owners = [base for base in kind.__mro__ if name in getattr(base, "model_fields", ())]
         if meaning := next(filter(None, (base.model_fields[name].description for base in owners)), None):
-            is_plain = not (table or field.is_required() or field.default is None)
+            is_fitted = prefix + name in FITTED
+            is_plain = not (table or is_fitted or field.is_required() or field.default is None)
             values = [field.default] if is_plain else []
             if typing.get_origin(field.annotation) is typing.Literal:
-                values += [each for each in parts if each != field.default]
+                values += [each for each in parts if each not in values]
             shown = " or ".join(f"`{json.dumps(value, default=str)}`" for value in values)
+            if is_fitted:
+                shown = f"[Fitted](training.md#what-mnmt-chooses){shown and ': '}{shown}"
             yield f"| `{prefix}{name}` | {shown} | {meaning} |\n"
         elif table is None:
             raise SystemExit(f"{kind.__name__}.{name} needs a docstring")

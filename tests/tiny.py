@@ -30,6 +30,7 @@ batch_tokens = 400
 precision = "fp32"
 learning_rate = 1e-2
 warmup = 4
+schedule = "inverse_sqrt"  # so that a stage can be lengthened into the same run
 updates = 6
 validate_every = 2
 save_every = 2
@@ -65,7 +66,7 @@ def run(*command, **options):
 
 
 def state(stage_folder):
-    """The last weights and Adam's moments, end to end."""
+    """The last weights and the optimizer's moments, end to end."""
     return torch.cat([x.flatten() for _, x in sorted(load_file(stage_folder / "last.safetensors").items())])
 
 

@@ -9,6 +9,7 @@ from mnmt.criss import text
 from mnmt.criss.record import Record, RoundSettings
 from mnmt.data.corpus import Corpus, find_bitexts
 from mnmt.mining.embedding.encoders import Encoder, load_encoder
+from mnmt.training.fitting import STAGE_KEYS
 from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe
 from mnmt.training.rounds import EveryRound
@@ -64,6 +65,8 @@ class Plan:
     def round_recipe(self, number: int, record: Record) -> Recipe:
         """An ordinary recipe of one stage, on the seed and on the pairs that the round has mined."""
         stage = self.criss.training
+        if not self.run.fits_rounds():
+            stage = stage.model_copy(update={key: getattr(stage, key) for key in STAGE_KEYS})  # which says them
         mined = list(record.mined or ())
         train = text.own_corpus(mined, f"round-{number}/train.{{pair}}.tsv")
         valid = text.own_corpus(mined, f"round-{number}/valid.{{pair}}.tsv")

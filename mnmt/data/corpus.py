@@ -18,6 +18,7 @@ from mnmt.support.errors import MnmtError
 from mnmt.support.settings import Settings
 
 LONGEST = 8192  # the most that max_length can be
+FEWEST_PIECES = 300
 
 
 def _check_language(code: str) -> str:
@@ -263,7 +264,7 @@ class DataSettings(Settings):
     """Those that `mnmt evaluate` scores, likewise"""
     new_languages: dict[Language, NewLanguage] = {}
     """A table for each language to add to the `initial_model`"""
-    vocab_size: int = Field(32_000, ge=300, le=1 << 24)
+    vocab_size: int | None = Field(None, ge=FEWEST_PIECES, le=1 << 24)
     """The most pieces in the shared vocabulary, with its 256 bytes and its tags"""
     vocab_type: Literal["bpe", "unigram"] = "bpe"
     """sentencepiece's algorithm"""

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import itertools
 import json
+import math
 import os
 import random
 import re
@@ -65,7 +67,6 @@ def learn_vocabulary(
     lossless = settings.normalization == "lossless"
     options: dict[str, Any] = {
         "model_type": settings.vocab_type,
-        "vocab_size": settings.vocab_size,
         "hard_vocab_limit": False,  # a small corpus gets a smaller vocabulary
         "byte_fallback": True,
         "character_coverage": 0.9999,
@@ -87,11 +88,12 @@ def learn_vocabulary(
                 f"there is no sentence of up to {_LONGEST} bytes to learn a vocabulary from. Check that the text has "
                 f"a sentence on each line, or raise data.vocab_sentences from {settings.vocab_sentences}."
             )
+        size = options["vocab_size"] = settings.vocab_size or _suited_size(piles, total)
         count = total
         if settings.vocab_memory is not None:
             count = _count_within(_shuffled(piles), _COSTS[settings.vocab_type], settings.vocab_memory * 1e9)
         limited = f", as many as data.vocab_memory = {settings.vocab_memory} GB allows" if count < total else ""
-        console.print(f"learning the vocabulary from {count:,} sentences{limited}")
+        console.print(f"learning a vocabulary of up to {size:,} pieces from {count:,} sentences{limited}")
         job: dict[str, Any] = {
             "paths": list(map(str, piles)),
             "sentences": count,
@@ -103,9 +105,7 @@ def learn_vocabulary(
             model = learner.train(**job) if is_small else _train_apart(job)
         except (RuntimeError, ValueError, MemoryError, ChildProcessError) as error:
             reason = _explain(error, settings)
-            raise MnmtError(
-                f"could not learn a vocabulary with data.vocab_size = {settings.vocab_size}: {reason}."
-            ) from None
+            raise MnmtError(f"could not learn a vocabulary with data.vocab_size = {size}: {reason}.") from None
     return Vocabulary(model)
 
 
@@ -120,6 +120,16 @@ def _deal(sentences: Iterable[str], piles: list[Path]) -> int:
                 files[count % len(files)].write(line + b"\n")
                 count += 1
     return count
+
+
+def _suited_size(piles: list[Path], sentences: int) -> int:
+    """In thousands. A small text could not teach many pieces, but a large alphabet must leave room for words."""
+    characters: set[str] = set()
+    for pile in piles:
+        with pile.open(encoding="utf-8", newline="") as lines:
+            characters.update(itertools.chain.from_iterable(lines))
+    wanted = max(20 * math.sqrt(sentences), 1000 + 2 * len(characters))
+    return int(round(wanted, -3))
 
 
 def _shuffled(piles: list[Path]) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from mnmt.data import cleaning, new_languages, new_pieces
 from mnmt.data.cleaning import Judged
 from mnmt.data.codes import closest
 from mnmt.data.corpus import (
+    FEWEST_PIECES,
     Bitext,
     CleanSettings,
     Corpus,
@@ -31,7 +32,7 @@ from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.writer import Writer
 from mnmt.support import storage
 from mnmt.support.errors import MnmtError
-from mnmt.support.settings import changes
+from mnmt.support.settings import changes, with_defaults
 from mnmt.support.terminal import console, progress_bar
 
 _FREE = {"folder", "test"}  # the text may move, and the test sets change, without effect on prepared data
@@ -86,6 +87,7 @@ def prepare_data(
         if vocabulary is None:
             sample = sample_sentences(_each_once(taught_files), settings)
             vocabulary = learn_vocabulary(sample, languages, settings, partial)
+            settings = with_defaults(settings, vocab_size=settings.vocab_size or max(len(vocabulary), FEWEST_PIECES))
         else:
             if settings.new_languages:
                 vocabulary = new_languages.with_pieces(vocabulary, settings.new_languages, _each_once(taught_files))
@@ -242,7 +244,8 @@ def _refuse_empty(source: Bitext | Text, files: Sequence[Judged]) -> None:
 
 def _check_unchanged(data: PreparedData, settings: DataSettings, vocabulary: Vocabulary | None) -> None:
     manifest = data.manifest
-    changed = changes(manifest.settings, settings, data.folder / MANIFEST, path="data", free=_FREE)
+    free = _FREE if settings.vocab_size else {*_FREE, "vocab_size"}
+    changed = changes(manifest.settings, settings, data.folder / MANIFEST, path="data", free=free)
     if not changed:
         stored = [shard.sha256 for shard in manifest.shards if shard.sha256]
         stored += [shard.digests for shard in manifest.monolingual]

@@ -19,9 +19,13 @@ from mnmt.support.settings import Settings
 from mnmt_kernels.add_norm.op import add_norm
 from mnmt_kernels.add_norm.reference import Dropout, Inputs
 
+# Of the first weights that copy: the source's gain in the decoder's stream, and that of everything else.
+_LOUD = 2.0
+_QUIET = 0.3
+
 
 class ModelSettings(Settings):
-    """The network's architecture. The defaults are the sizes of Transformer-base."""
+    """The network's architecture. The defaults are the sizes of Transformer-base, which a recipe may have fitted."""
 
     width: PositiveInt = 512
     """Of the states"""
@@ -217,6 +221,23 @@ class Transformer(nn.Module):
                 nn.init.xavier_uniform_(module.weight)
                 nn.init.zeros_(module.bias)
 
+    @torch.no_grad()
+    def start_by_copying(self) -> None:
+        """Changes fresh weights, so that the decoder at first attends to what is like its own state, and copies that.
+
+        The output layer is the embedding, so from the first update a word draws near to the words of its source.
+        """
+        width = self.settings.width
+        identity = torch.eye(width, device=self.device)
+        if self.settings.scale_embedding:
+            self.embedding.weight.mul_(_QUIET)
+        for block in self.modules():
+            if isinstance(block, CrossAttention):
+                block.kv.weight.copy_(torch.cat([block.q.weight, identity]))
+                block.out.weight.copy_(_LOUD * identity)
+            elif isinstance(block, Block):
+                block.out.weight.mul_(_QUIET)
+
     @property
     def device(self) -> torch.device:
         """Where the weights are."""
@@ -241,6 +262,15 @@ class Transformer(nn.Module):
                 if layer not in last_layers:
                     names.append(f"{name}.bias")
         return names
+
+    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the layers' weights. Those of attention are one, two or three square matrices, one below the other."""
+        square = (self.settings.width, self.settings.width)
+        return {
+            f"{name}.weight": (layer.out_features, layer.in_features) if ".ffn." in name else square
+            for name, layer in self.named_modules()
+            if isinstance(layer, nn.Linear)
+        }
 
     def logits(self, states: Tensor) -> Tensor:
         """[T, width] → [T, V], by the embedding."""

@@ -45,8 +45,11 @@ _CRISS: Table = {
     "warm_start": False, "rounds": 3, "threshold": [1.06], "max_pairs": [], "lexical": [0.0], "gold": None,
     "training": _STAGE,
 }
+_RECIPE: Table = {
+    "seed": 1, "first_weights": "xavier", "initial_model": None, "model": _MODEL,
+    "decoding": {"beam": 5, "length_penalty": 1.0},
+}
 # fmt: on
-_RECIPE: Table = {"seed": 1, "initial_model": None, "model": _MODEL, "decoding": {"beam": 5, "length_penalty": 1.0}}
 _CRISS_FILES = re.compile(r"(text/(train|valid|test)\d+|round-\d+/(train|valid))\.\{pair\}\.tsv")
 
 
@@ -115,7 +118,8 @@ def _run_2(run: Table, path: Path) -> Table:
     said["stages"] = {name: _stage_said(stage) for name, stage in recipe["stages"].items()}
     if (path.with_name("text") / "text.json").exists():
         recipe["criss"], said["criss"] = _criss(recipe, path)
-    return {"initial_weights": None, "prepared_data": None} | run | {"recipe": recipe, "said": said}
+    lacking = {"initial_weights": None, "prepared_data": None, "fits_rounds": False}
+    return lacking | run | {"recipe": recipe, "said": said}
 
 
 def _data_2(manifest: Table, path: Path) -> Table:

@@ -42,6 +42,10 @@ class RunFolder:
         """Whether any stage has."""
         return any(StageFolder(folder).has_begun() for folder in self.path.glob("*/"))
 
+    def fits_rounds(self) -> bool:
+        """Whether each CRISS round fits what [criss.training] leaves out to its own pairs, or has it from run.json."""
+        return self._stored()["fits_rounds"]
+
     def recipe(self) -> Recipe:
         """The one that it was last given. A relative data folder is taken from the run's."""
         recipe = validate(Recipe, self._stored()["recipe"], self.file)
@@ -63,12 +67,16 @@ class RunFolder:
     def continued(self, recipe: Recipe) -> Recipe:
         """A key that was left out when the run began, and still is, keeps its stored value.
 
-        So a default may change, or depend on the data, and no run is refused or altered for it.
+        So a default may change, or depend on the data, and no run is refused or altered for it. Until a stage has
+        begun, only [data] is settled, so a run that was prepared on one machine is fitted to the one that trains it.
         """
         is_underway = self.file.exists() and (self.data.exists() or self.has_begun())
         if not is_underway or self._stored()["initial_weights"] != _initial_weights(recipe):
             return recipe
         stored = self.recipe()
+        if not self.has_begun():
+            data = keeping_left_out(recipe.data, stored.data, self._stored()["said"].get("data", {}))
+            return with_defaults(recipe, data=with_defaults(data, folder=recipe.data.folder))
         begun = {name: header.stage for name in recipe.stages if (header := self.stage(name).header())}
         kept = keeping_left_out(recipe, with_defaults(stored, stages=begun | stored.stages), self._stored()["said"])
         # A stage that has been rewritten before it began is a new one, whose defaults follow from what it now says.
@@ -96,6 +104,7 @@ class RunFolder:
         content = {
             "recipe": values,
             "said": _said(given, stored.get("recipe", {}), stored.get("said", {})),
+            "fits_rounds": stored.get("fits_rounds", True),
             "initial_weights": _initial_weights(recipe),
             "prepared_data": _data_digest(data) if data else stored.get("prepared_data"),
         }

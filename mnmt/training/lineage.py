@@ -114,6 +114,8 @@ class Lineage:
         elif recipe.initial_model is not None:
             initial = _load_like(model, recipe.initial_model, may_be_smaller=True)
             model.set_weights(grown_weights(initial, model.vocabulary, recipe.data.new_languages), recipe.initial_model)
+        elif recipe.first_weights == "copying":
+            model.network.start_by_copying()
         return model
 
     def _parents_weights(self, name: str) -> str | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mnmt.support.errors import MnmtError
 from mnmt.training.adam import ApexAdam, TorchAdam
+from mnmt.training.muon import Muon
 from mnmt.training.stage import Stage
 from mnmt.training.weights import BLOCK, Weights
 
@@ -85,7 +86,9 @@ class Optimizer:
         self.weights = weights
         self.stage = stage
         adam_class = ApexAdam if stage.optimizer == "apex" else TorchAdam
-        self.adam = adam_class(weights.values, weights.gradient, stage)
+        # Muon has the stacked matrices, if there are any, and Adam all the rest.
+        self.muon = Muon(weights, stage, dtype)
+        self.adam = adam_class(weights.values[weights.stacked_size :], weights.gradient[weights.stacked_size :], stage)
         self.loss_scale = LossScale(dtype == torch.float16, weights.values.device)
         self._updates = weights.values.new_zeros((), dtype=torch.float64)
         self._norm = weights.values.new_zeros(())
@@ -105,7 +108,10 @@ class Optimizer:
         if self.stage.clip:
             divisor = divisor * ((norm + 1e-6) / self.stage.clip).clamp(min=1)
         update = self._updates + 1
-        self.adam.step(update, learning_rate(self.stage, update), divisor, skip=~applied)
+        rate = learning_rate(self.stage, update)
+        self.adam.step(update, rate, divisor, skip=~applied)
+        if self.weights.stacked_size:
+            self.muon.step(rate, divisor, skip=~applied)
         self._updates.copy_(torch.where(applied, update, self._updates))
         self._has_diverged |= self.loss_scale.adapt(applied)
         gradient.zero_()
@@ -124,17 +130,16 @@ class Optimizer:
         return Status(updates=int(updates), learning_rate=rate, gradient_norm=norm, loss_scale=scale)
 
     def moments(self) -> dict[str, Tensor]:
-        """Views of Adam's state, by their names in a checkpoint. They are the same for torch's Adam and apex's."""
-        return {
-            f"{kind}.{name}": view
-            for kind, vector in self.adam.moments.items()
-            for name, view in self.weights.named(vector).items()
-        }
+        """Views of its state, by their names in a checkpoint. They are the same for torch's Adam and apex's."""
+        weights = self.weights
+        kinds = {kind: weights.named(vector, weights.stacked_size) for kind, vector in self.adam.moments.items()}
+        kinds["momentum"] = weights.named(self.muon.momentum)
+        return {f"{kind}.{name}": view for kind, views in kinds.items() for name, view in views.items()}
 
     def restore(self, moments: dict[str, Tensor], updates: int, loss_scale: dict[str, Any]) -> None:
         """After the weights were restored. Everything is written in place, where a CUDA graph expects it.
 
-        A parameter that was frozen until now has no moments, and starts from zeros.
+        A parameter that was frozen until now, or had another optimizer, has no moments, and starts from zeros.
         """
         for name, view in self.moments().items():
             view.copy_(moments.get(name, view.new_zeros(())))

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, model_validator
 
@@ -21,6 +22,8 @@ class Recipe(Settings):
 
     seed: int = Field(1, ge=0, lt=2**63)
     """For the first weights, the order of batches, dropout and noise"""
+    first_weights: Literal["copying", "xavier"] = "copying"
+    """Of a new model: with a decoder that [starts by copying](training.md#muon-and-the-first-weights), or all random"""
     initial_model: Path | None = None
     """A model's folder. It gives the vocabulary, the shape, and the weights of each stage that has no `start_from`"""
     data: DataSettings

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
+
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
@@ -16,7 +18,7 @@ from mnmt.support.errors import MnmtError
 from mnmt.support.settings import changes, with_defaults
 from mnmt.support.terminal import console
 from mnmt.support.world import World
-from mnmt.training import defaults, feed, journal, memory
+from mnmt.training import defaults, feed, fitting, journal, memory
 from mnmt.training.adam import check_apex
 from mnmt.training.chosen import Methods
 from mnmt.training.folder import HARMLESS, RunFolder
@@ -36,7 +38,9 @@ def prepare(recipe: Recipe, out: str | os.PathLike[str], *, allow_changes: bool 
     run = RunFolder(Path(out).expanduser())
     recipe = defaults.from_models(_without_rounds(recipe))
     _prepare_data(recipe, run, allow_changes)
-    _record(_settled(recipe, run), run, [], allow_changes)
+    lineage = _settled(recipe, run, on_gpu=torch.cuda.is_available(), processes=1)
+    _record(lineage, run, [], allow_changes)
+    _say_what_was_chosen(lineage, list(recipe.stages))
 
 
 def train(
@@ -77,11 +81,12 @@ def train_stages(
     world.lead(lambda: _prepare_data(recipe, run, allow_changes))
     # What is wrong with a later stage is said now, and not after hours of the earlier ones.
     with world.together():
-        lineage = _settled(recipe, run)
+        lineage = _settled(recipe, run, on_gpu=world.device.type != "cpu", processes=world.size)
         lineage.check_teachers_vocabularies()
         plans = [_plan(lineage, name, world) for name in names]
     world.lead(lambda: _record(lineage, run, names, allow_changes))
     world.lead(accepted)
+    world.lead(lambda: _say_what_was_chosen(lineage, names))
     for plan in plans:
         with contextlib.ExitStack() as lock:
             with world.together():
@@ -128,9 +133,22 @@ def _with_the_first_embedding(recipe: Recipe) -> list[str]:
     return [name for name, stage in recipe.stages.items() if stage.start_from is None and "embedding" in stage.freeze]
 
 
-def _settled(recipe: Recipe, run: RunFolder) -> Lineage:
+def _settled(recipe: Recipe, run: RunFolder, *, on_gpu: bool, processes: int) -> Lineage:
     """With what the run has stored for the keys that are left out, and the defaults that depend on the data."""
-    lineage = Lineage(run, run.continued(recipe), PreparedData(run.data))
+    data = PreparedData(run.data)
+    # Each default follows from what is settled before it, whether that has just been fitted or was stored.
+    kept = run.continued(fitting.with_model(recipe, data, on_gpu=on_gpu))
+    for name, stage in recipe.stages.items():
+        given = with_defaults(kept, stages=kept.stages | {name: stage})
+        fitted = fitting.fitted_stage(given, name, data, on_gpu=on_gpu, processes=processes)
+        kept = with_defaults(kept, stages=kept.stages | {name: fitted})
+        if any(later.start_from == name for later in recipe.stages.values()):
+            kept = run.continued(kept)
+
+    kept = run.continued(kept)
+    kept = with_defaults(kept, data=with_defaults(kept.data, vocab_size=data.manifest.settings["vocab_size"]))
+
+    lineage = Lineage(run, kept, data)
     stages = {
         name: defaults.with_choice_of_model(
             stage,
@@ -141,6 +159,12 @@ def _settled(recipe: Recipe, run: RunFolder) -> Lineage:
         for name, stage in lineage.recipe.stages.items()
     }
     return dataclasses.replace(lineage, recipe=with_defaults(lineage.recipe, stages=stages))
+
+
+def _say_what_was_chosen(lineage: Lineage, names: list[str]) -> None:
+    new = [name for name in names if not lineage.run.stage(name).has_begun()]
+    for line in fitting.described(lineage.recipe, new, is_first=not lineage.run.has_begun()):
+        console.print(line)
 
 
 def _record(lineage: Lineage, run: RunFolder, to_train: list[str], allow_changes: bool) -> None:
@@ -177,14 +201,12 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
     folder = lineage.run.stage(name)
     data = lineage.data
     folder.check_whole()
-    pairs = data.streams("train", stage.corpora) if stage.denoising < 1 else []
-    texts = data.text_streams("train", stage.corpora) if stage.denoising > 0 else []
     inputs = StageInputs(
         folder=folder.path,
         architecture=recipe.model_of(name),
         data=data,
         text_folder=recipe.data.folder,
-        streams=pairs + texts,
+        streams=fitting.streams_of(stage, data),
         temperature=recipe.data.temperature,
         seed=recipe.seed_of(name),
         world=world,
@@ -194,6 +216,11 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
     if stage.warmup is None:  # it stays as the stage began, so that a longer stage has no jump in its rate
         stored = folder.header()
         stage = with_defaults(stage, warmup=(stored.stage if stored else stage).rise)
+    if stage.rise > stage.updates and world.leads and not folder.has_finished():
+        console.print(
+            f"warning: stage {name} has {stage.updates} updates, so it ends within its warmup of {stage.rise}. "
+            f"Lower stages.{name}.warmup, or leave it out."
+        )
     methods = Methods(stage)
     if not folder.is_only_a_model():
         for method in methods:
@@ -211,13 +238,7 @@ def _updates_of_its_epochs(stage: Stage, folder: StageFolder, inputs: StageInput
     if stored and stored.stage.model_dump(include=_DECIDE_THE_UPDATES) == stage.model_dump(include=_DECIDE_THE_UPDATES):
         return stored.stage.updates  # so that its schedule stays, even on another number of processes
     batches = stage.epochs * feed.batches_in_an_epoch(inputs, Methods(stage))
-    updates = math.ceil(batches / (stage.accumulate * inputs.world.size))
-    if inputs.world.leads and stage.warmup is not None and updates <= stage.warmup:
-        console.print(
-            f"warning: stage {folder.name} has {updates} updates in its {stage.epochs:g} epochs, so it ends within "
-            f"its warmup of {stage.warmup}. Lower stages.{folder.name}.warmup."
-        )
-    return updates
+    return math.ceil(batches / (stage.accumulate * inputs.world.size))
 
 
 def _warn_if_cut_short(stage: Stage, folder: StageFolder) -> None:

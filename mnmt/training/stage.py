@@ -1,4 +1,7 @@
-"""The settings of one stage of training. Each method adds its own: see chosen.py."""
+"""The settings of one stage of training. Each method adds its own: see chosen.py.
+
+Where a recipe leaves them out, fitting.py replaces some of these defaults.
+"""
 
 from typing import Annotated, Literal, get_args
 
@@ -116,23 +119,23 @@ class Stage(Settings):
     plain: list[Literal["loss", "add_norm", "attention", "graphs"]] = []
     """The fast parts to replace by plain torch: any of `"loss"`, `"add_norm"`, `"attention"` and `"graphs"`"""
 
-    optimizer: Literal["torch", "apex"] = "torch"
-    """Whose fused Adam"""
+    optimizer: Literal["muon", "torch", "apex"] = "torch"
+    """Muon for the layers' matrices and Adam for the rest, or else the fused Adam of torch or apex for all"""
     learning_rate: PositiveFloat = 7e-4
     """The peak"""
     warmup: Updates | None = None
     """The updates of the linear rise to that peak. By default a tenth of the stage's, and 4,000 at most"""
-    schedule: Literal["inverse_sqrt", "polynomial", "constant"] = "inverse_sqrt"
+    schedule: Literal["polynomial", "inverse_sqrt", "constant"] = "polynomial"
     """How the rate goes on. A polynomial falls towards 0 at `updates`"""
     power: NonNegativeFloat = 1.0
     """The polynomial's"""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
-    """Adam's"""
+    """Adam's. The first is Muon's momentum too"""
     epsilon: PositiveFloat = 1e-8
-    """Adam's"""
+    """What the optimizer adds to a gradient's size, before it divides by that"""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled, as in AdamW"""
-    clip: NonNegativeFloat = 0.0
+    clip: NonNegativeFloat = 1.0
     """The largest norm of the gradient. 0 is no limit"""
 
     validate_every: PositiveInt = 1000

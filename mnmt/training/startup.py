@@ -104,7 +104,7 @@ def start_graphs(updater: Updater, batches: Callable[[], tuple[Batch, Batch]], r
 
 
 class _Effects(NamedTuple):
-    step: list[Tensor]  # the change in the weights, Adam's first moment, and the half-precision weights
+    step: list[Tensor]  # the change in the weights, the first moments, and the half-precision weights
     gradient: list[Tensor]  # and its loss
 
 
@@ -131,7 +131,8 @@ def _two_updates(updater: Updater, first: Batch, second: Batch) -> _Effects:
     before = sample(weights.values)
     torch.square(weights.values, out=weights.gradient)
     updater.step(alone)
-    step = [sample(weights.values) - before, sample(optimizer.adam.moments["exp_avg"]), sample(weights.rounded).float()]
+    moments = [sample(optimizer.adam.moments["exp_avg"]), sample(optimizer.muon.momentum)]
+    step = [sample(weights.values) - before, torch.cat(moments), sample(weights.rounded).float()]
 
     updater.forget()
     updater.accumulate([second, first], alone)

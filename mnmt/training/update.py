@@ -41,7 +41,7 @@ class Updater:
         self.stage = stage
         self.dtype = dtype
         self.teacher = teacher
-        self.weights = Weights(network, dtype, stage.freeze)
+        self.weights = Weights(network, dtype, stage.freeze, stacked=stage.optimizer == "muon")
         self.output = output_layer(self.weights.output_weight, self.weights.network.output_bias, stage, teacher)
         self.optimizer = Optimizer(self.weights, stage, dtype)
         self.graphs = Graphs(network.device, warning=_WITHOUT_GRAPHS)

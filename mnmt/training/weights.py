@@ -3,8 +3,9 @@
 With one vector, the cast, the norm, the exchange between ranks and Adam are each one operation.
 """
 
+import collections
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -23,26 +24,37 @@ class Weights:
     """It moves the network's parameters into `values`, of which they are then views.
 
     Those of the `frozen` parts stay outside it. They get no gradient, so autograd skips what only they would need.
+    With `stacked`, the vectors begin with the layers' matrices, and those of one shape lie together with no gap.
     """
 
-    def __init__(self, network: Transformer, dtype: torch.dtype, frozen: Collection[Part] = ()) -> None:
+    def __init__(
+        self, network: Transformer, dtype: torch.dtype, frozen: Collection[Part] = (), stacked: bool = False
+    ) -> None:
         parameters = dict(network.named_parameters())
         for name, parameter in parameters.items():
             parameter.requires_grad_(_part_of(name) not in frozen)
         trained = [name for name in parameters if parameters[name].requires_grad]
         factors = [] if dtype == torch.float32 else network.factor_names()
         cast = [name for name in factors if parameters[name].requires_grad]
+        matrices = {name: shape for name, shape in network.matrix_shapes().items() if stacked and name in trained}
 
         # The layout. What is cast comes first, so that one copy does it.
-        self._shapes = {name: parameters[name].shape for name in [*cast, *trained]}
+        order = [*sorted(matrices, key=matrices.__getitem__), *cast, *trained]
+        self._shapes = {name: parameters[name].shape for name in order}
+        self._stack_sizes: collections.Counter[tuple[int, int]] = collections.Counter()
         self._starts = {}
         self._cast_size = 0
         end = 0
         for name, shape in self._shapes.items():
             self._starts[name] = end
-            end += round_up(shape.numel(), _ALIGNMENT)
+            if name in matrices:
+                self._stack_sizes[matrices[name]] += shape.numel()
+                end += shape.numel()
+            else:
+                end = round_up(end + shape.numel(), _ALIGNMENT)
             if name in cast:
                 self._cast_size = end
+        self.stacked_size = self._stack_sizes.total()
 
         # The float32 vectors.
         self.values = torch.zeros(round_up(end, BLOCK), dtype=torch.float32, device=network.device)
@@ -54,7 +66,7 @@ class Weights:
         # The half-precision copy of the vectors' first part. It is empty in float32.
         self.rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
         self._rounded_gradient = torch.zeros_like(self.rounded)
-        rounded = {name: nn.Parameter(view) for name, view in self.named(self.rounded, cast).items()}
+        rounded = {name: nn.Parameter(view) for name, view in self.named(self.rounded).items()}
         constants = {
             name: nn.Parameter(torch.empty_like(parameters[name], dtype=dtype), requires_grad=False)
             for name in factors
@@ -75,17 +87,23 @@ class Weights:
         # What autograd differentiates by, and where each of those gradients goes.
         exact = [name for name in trained if used[name] is parameters[name]]
         self._exact_leaves = [parameters[name] for name in exact]
-        self._exact_sums = list(self.named(self.gradient, exact).values())
+        self._exact_sums = list(map(self.named(self.gradient).__getitem__, exact))
         self._rounded_leaves = list(rounded.values())
-        self._rounded_slots = list(self.named(self._rounded_gradient, cast).values())
+        self._rounded_slots = list(self.named(self._rounded_gradient).values())
         self.cast()
 
-    def named(self, vector: Tensor, names: Sequence[str] | None = None) -> dict[str, Tensor]:
-        """Each trained parameter's part, or that of each one named, of a vector that is laid out like `values`."""
+    def named(self, vector: Tensor, start: int = 0) -> dict[str, Tensor]:
+        """The part of each parameter that is in `vector`, which is laid out like `values` from `start` on."""
         return {
-            name: vector.narrow(0, self._starts[name], self._shapes[name].numel()).view(self._shapes[name])
-            for name in (self._shapes if names is None else names)
+            name: vector.narrow(0, self._starts[name] - start, shape.numel()).view(shape)
+            for name, shape in self._shapes.items()
+            if start <= self._starts[name] < start + len(vector)
         }
+
+    def stacks(self, vector: Tensor) -> list[Tensor]:
+        """The stacked matrices of a vector that is laid out like `values`: [count, rows, columns] for each shape."""
+        parts = vector[: self.stacked_size].split_with_sizes(list(self._stack_sizes.values()))
+        return [part.view(-1, *shape) for part, shape in zip(parts, self._stack_sizes, strict=True)]
 
     def cast(self) -> None:
         """Renews the half-precision copy. It must be called whenever a weight has changed."""

@@ -85,7 +85,8 @@ def test_long_pairs_and_other_languages_are_left_out(text, unbroken, tmp_path, m
     stranger = next(read_lines(text / "mono.de"))
     monkeypatch.setattr(cleaning, "is_identifiable", lambda language: True)
     monkeypatch.setattr(cleaning, "is_clearly_not", lambda sentence, language: sentence == stranger)
-    message = until_round_1_has_mined(text, unbroken, tmp_path, "data.max_length=10", "data.clean.wrong_language=true")
+    settings = ["data.max_length=10", "data.clean.wrong_language=true", "criss.threshold=0"]
+    message = until_round_1_has_mined(text, unbroken, tmp_path, *settings)
     assert list(read_lines(tmp_path / "text/de.txt")) == list(read_lines(unbroken / "text/de.txt"))[1:]
 
     vocabulary = Model.load(unbroken / "start").vocabulary

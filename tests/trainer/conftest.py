@@ -27,6 +27,7 @@ def trained(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     settings = [
         "stages.first.updates=150",
+        "stages.first.schedule=polynomial",
         "stages.first.validate_every=50",
         "stages.first.save_every=150",
         "model.width=32",

@@ -104,23 +104,23 @@ def test_test_sentences_are_left_out_and_counted(corpus, tmp_path, capsys):
 def rewrite_stored_clip(out, clip):
     """As if the run had begun when the default was another."""
     content = json.loads((out / "run.json").read_bytes())
-    content["recipe"]["stages"]["first"]["clip"] = clip
+    content["recipe"]["stages"]["second"]["clip"] = clip
     (out / "run.json").write_text(json.dumps(content), encoding="utf-8")
 
 
 def test_a_key_that_is_still_left_out_keeps_its_stored_value(corpus, tmp_path):
-    mnmt.prepare(make_recipe(corpus), tmp_path)
+    train(corpus, tmp_path, stages=["first"])
     rewrite_stored_clip(tmp_path, 0.5)
     for _ in range(2):
-        train(corpus, tmp_path, stages=["first"])
-    assert StageFolder(tmp_path / "first").header().stage.clip == 0.5
-    with pytest.raises(MnmtError, match=r"stages.first.clip: 0.5 → 0.0"):
-        train(corpus, tmp_path, "training.clip=0")
+        train(corpus, tmp_path)
+    assert StageFolder(tmp_path / "second").header().stage.clip == 0.5
+    with pytest.raises(MnmtError, match=r"stages.second.clip: 0.5 → 1.0"):
+        train(corpus, tmp_path, "training.clip=1")
 
 
 def test_deleting_a_key_is_a_change(corpus, tmp_path):
     train(corpus, tmp_path, "training.clip=0.5", "training.noise.mask=0.1", stages=["first"])
-    with pytest.raises(MnmtError, match=r"noise.mask: 0.1 → 0.35; stages.first.clip: 0.5 → 0.0"):
+    with pytest.raises(MnmtError, match=r"noise.mask: 0.1 → 0.35; stages.first.clip: 0.5 → 1.0"):
         train(corpus, tmp_path)
 
 
@@ -163,7 +163,7 @@ def test_no_sentences_to_watch_go_with_a_choice_by_translations(ample, tmp_path)
 
 
 def test_a_stage_that_only_watches_more_keeps_its_stored_defaults(corpus, tmp_path):
-    mnmt.prepare(make_recipe(corpus), tmp_path)
+    train(corpus, tmp_path, stages=["first"])
     rewrite_stored_clip(tmp_path, 0.5)
     mnmt.prepare(make_recipe(corpus, "training.validation.at_start=true"), tmp_path)
-    assert RunFolder(tmp_path).recipe().stages["first"].clip == 0.5
+    assert RunFolder(tmp_path).recipe().stages["second"].clip == 0.5

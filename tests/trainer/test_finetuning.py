@@ -105,7 +105,8 @@ def test_epochs_at_a_constant_rate(start, corpus, tmp_path, monkeypatch):
 
     def planned(out, ranks):
         recipe = tuning_recipe(start, corpus, *settings, "training.epochs=2")
-        lineage = dataclasses.replace(run._settled(recipe, RunFolder(tmp_path)), run=RunFolder(out))
+        settled = run._settled(recipe, RunFolder(tmp_path), on_gpu=False, processes=ranks)
+        lineage = dataclasses.replace(settled, run=RunFolder(out))
         return run._plan(lineage, "tuned", World(torch.device("cpu"), size=ranks)).methods.stage.updates
 
     assert planned(tmp_path / "fresh", ranks=2) == updates // 2

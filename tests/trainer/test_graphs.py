@@ -257,7 +257,9 @@ class TestWithTriton:
         monkeypatch.setattr(validation, "validation_losses", lambda *arguments, **_: losses(*arguments, most_batches=1))
 
     def first_line(self, corpus, out, *overrides):
-        line = log(train(corpus, out, *self.ONE, *self.SMALL, *overrides, stages=["first"]) / "first")[0]
+        line = log(
+            train(corpus, out, *self.ONE, *self.SMALL, "training.warmup=1", *overrides, stages=["first"]) / "first"
+        )[0]
         return [line[key] for key in ("loss", "kl", "gradient_norm")]
 
     def plain(self, corpus, out):

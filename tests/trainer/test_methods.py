@@ -38,6 +38,7 @@ precision = "fp32"
 learning_rate = 1e-3
 epsilon = 1e-3
 warmup = 1
+schedule = "inverse_sqrt"
 updates = 4
 log_every = 1
 

@@ -23,7 +23,14 @@ from mnmt.training.optimizer import learning_rate
 from mnmt.training.stage import Stage
 from tiny import RECIPE, log, make_recipe
 
-SMALL = ["model.width=16", "model.ffn=16", "training.updates=1", "training.accumulate=2", "training.precision=fp32"]
+SMALL = [
+    "model.width=16",
+    "model.ffn=16",
+    "training.updates=1",
+    "training.warmup=1",
+    "training.accumulate=2",
+    "training.precision=fp32",
+]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +98,9 @@ def test_built_in_recipes_are_listed_printed_and_found_by_name(tmp_path, monkeyp
 
 
 def test_schedules():
-    inverse = Stage(learning_rate=1.0, warmup=4)
+    inverse = Stage(learning_rate=1.0, warmup=4, schedule="inverse_sqrt")
     assert learning_rate(inverse, torch.tensor([1, 4, 16, 400]).double()).tolist() == [0.25, 1, 0.5, 0.1]
-    linear = Stage(learning_rate=1.0, warmup=2, updates=5, schedule="polynomial")
+    linear = Stage(learning_rate=1.0, warmup=2, updates=5)
     assert learning_rate(linear, torch.arange(1, 6).double()).tolist() == [0.5, 1, 0.75, 0.5, 0.25]
 
 
@@ -112,6 +119,15 @@ def test_each_recipe_starts_on_stand_in_files(tmp_path, name):
 
 def test_the_built_in_recipes_keep_text_as_it_is_written():
     assert {mnmt.load_recipe(name).data.normalization for name in built_in_recipes()} == {"lossless"}
+
+
+@pytest.mark.parametrize("name", ["iwslt17", "iwslt17-methods", "pc32", "criss-mbart"])
+def test_the_papers_recipes_leave_nothing_to_be_fitted(name):
+    recipe = mnmt.load_recipe(name)
+    assert recipe.initial_model or recipe.first_weights == "xavier"
+    for stage in recipe.stages.values() or [recipe.criss.training]:
+        assert stage.optimizer == "torch"
+        assert {"optimizer", "learning_rate", "schedule", "clip", "batch_tokens", "updates"} <= stage.model_fields_set
 
 
 def directions_of(bitexts):

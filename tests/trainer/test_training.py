@@ -79,6 +79,26 @@ def test_two_ranks_give_one_ranks_update(corpus, tmp_path):
         assert two == pytest.approx(one, rel=1e-5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
+    """One that lets go of a tensor while Python exits takes the process down, after all its work is done."""
+    program = """
+import contextlib, pathlib, sys, torch
+from mnmt.support import world
+with contextlib.suppress(ZeroDivisionError), world.join("cpu") as kept:
+    torch.optim.AdamW([torch.zeros(1)]).step()
+    kept.add_up(torch.zeros(1))
+    kept.lead(lambda: None)
+    1 / kept.rank
+print(*(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    (tmp_path / "joins.py").write_text(program)
+    result = run(*TWO_RANKS, tmp_path / "joins.py", text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("python") >= 2
+    assert "gloo" not in result.stdout
+
+
 def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
     result = run_python(FAULTY, "memory", *train_arguments(corpus, tmp_path / "run"), ranks=2)
     assert result.returncode != 0
@@ -139,7 +159,7 @@ def test_clipping(corpus, tmp_path):
     moments = [
         x
         for name, x in storage.read_tensors(tmp_path / "first" / "last.safetensors").items()
-        if name.startswith("exp_avg.")
+        if name.startswith(("exp_avg.", "momentum."))
     ]
     assert torch.nn.utils.get_total_norm(moments).item() == pytest.approx(0.1 * 0.01, rel=1e-4)
 

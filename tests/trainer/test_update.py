@@ -74,7 +74,7 @@ def test_the_host_reads_only_for_a_log_line(corpus, tmp_path, monkeypatch, preci
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_the_optimizer_is_torchs_adamw_with_clipping_and_a_grad_scaler(monkeypatch, dtype):
     monkeypatch.setattr(optimizer, "_GROWTH_INTERVAL", 3)
-    stage = Stage(learning_rate=0.1, warmup=2, clip=50, weight_decay=0.1)
+    stage = Stage(learning_rate=0.1, warmup=2, schedule="inverse_sqrt", clip=50, weight_decay=0.1)
     network = network_of(encoder_layers=1, decoder_layers=1)
     twin = copy.deepcopy(network)
     ours = Optimizer(Weights(network, dtype), stage, dtype)
