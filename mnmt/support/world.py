@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import datetime
+import importlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -24,7 +26,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    host_group: Any = None  # gloo, so that agreeing never waits for a GPU
+    host_group: Callable[[], Any] = lambda: None  # gives a gloo group, so that agreeing never waits for a GPU
 
     @property
     def leads(self) -> bool:
@@ -35,7 +37,7 @@ class World:
         """The element-wise sum of a tensor over the processes, in float64 on the host."""
         values = values.to("cpu", torch.float64, copy=True)
         if self.size > 1:
-            dist.all_reduce(values, group=self.host_group)
+            dist.all_reduce(values, group=self.host_group())
         return values.tolist()
 
     def largest(self, number: int) -> int:
@@ -43,7 +45,7 @@ class World:
         if self.size == 1:
             return number
         value = torch.tensor(number, device="cpu")
-        dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
+        dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group())
         return int(value)
 
     def gather(self, values: Tensor) -> list[Tensor]:
@@ -51,7 +53,7 @@ class World:
         if self.size == 1:
             return [values]
         parts = [torch.empty_like(values) for _ in range(self.size)]
-        dist.all_gather(parts, values, group=self.host_group)
+        dist.all_gather(parts, values, group=self.host_group())
         return parts
 
     def gather_objects(self, value: _T) -> list[_T]:
@@ -59,7 +61,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host_group)
+        dist.all_gather_object(values, value, group=self.host_group())
         return values
 
     def add_up(self, values: Tensor) -> None:
@@ -112,17 +114,22 @@ def join(device_name: str) -> Iterator[World]:
     device = choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # A gloo group's threads end only when nothing refers to it. One that is still letting go of a tensor as Python
+    # exits aborts the process. So `World` refers to its group weakly. And this module, which every optimizer imports,
+    # is imported while there is no group for it to keep as its functions' default.
+    importlib.import_module("torch.distributed.nn.functional")
     ours = not dist.is_initialized()  # a process group that the caller started is the caller's to destroy
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
+    host_group = weakref.ref(dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30)))
     try:
-        # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
-        group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30))
-        yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=group)
-        dist.destroy_process_group(group)
+        yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=host_group)
     except BaseException:
-        ours = False  # with peers still inside a collective, tearing down could block the exit that frees them
+        # With peers still inside a collective, tearing NCCL down could block the exit that frees them.
+        ours = ours and device.type != "cuda"
         raise
     finally:
+        dist.destroy_process_group(host_group())
         if ours:
             dist.destroy_process_group()
