@@ -1,33 +1,57 @@
 """Cross-entropy on each true pair, plus α times that on the pair that back-translation made of it.
 
-Unlike plain back-translation, it gives up no true pair.
+Unlike plain back-translation, it gives up no true pair. The true pair may have CrossConST's loss instead.
 """
 
 from collections.abc import Mapping
 
-from mnmt.losses import linear_cross_entropy
+from pydantic import NonNegativeFloat
+
+from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
 from mnmt.training.examples import Example
 from mnmt.training.method import Method
 from mnmt.training.passes import OutputLayer, Pass, Result, States
+from mnmt.training.stage import Stage
 
 
 class Augmented(Method):
-    """Both passes read a pair that was not rewritten."""
+    """Of a pair that was not rewritten, the second pass reads the true one again."""
 
+    class Keys(Stage):
+        augmented_crossconst: NonNegativeFloat = 0.0
+        """The weight of CrossConST's KL on the true pair of `augmented`. Above 0, it takes a third pass"""
+
+    stage: Keys
     chosen_by = "objective"
     reads = ("alpha",)
     figures = (*Method.figures, "rewritten")
 
     def passes(self) -> dict[str, Pass]:
-        return {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}
+        passes = {"translation": Pass(read=Example.as_drawn), "rewritten": Pass()}
+        if self.stage.augmented_crossconst:
+            passes["copy"] = Pass(read=lambda example: example.as_drawn().as_copy())
+        return passes
 
     def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
-        true = states["translation"]
+        true = self._of_the_true_pair(states, output)
         made = states["rewritten"]
-        ce = Result.of(*linear_cross_entropy(true.decoder, output.weight, true.target, **output.options))
         rewritten, _ = linear_cross_entropy(made.decoder, output.weight, made.target, **output.options)
         alpha = 1.0 if self.stage.alpha is None else self.stage.alpha
-        return Result(ce.loss + alpha * rewritten, {**ce.figures, "rewritten": rewritten})
+        return Result(true.loss + alpha * rewritten, {**true.figures, "rewritten": rewritten})
+
+    def _of_the_true_pair(self, states: Mapping[str, States], output: OutputLayer) -> Result:
+        true = states["translation"]
+        if not self.stage.augmented_crossconst:
+            return Result.of(*linear_cross_entropy(true.decoder, output.weight, true.target, **output.options))
+        loss, stats = linear_crossconst_loss(
+            true.decoder,
+            states["copy"].decoder,
+            output.weight,
+            true.target,
+            alpha=self.stage.augmented_crossconst,
+            **output.options,
+        )
+        return Result.of(loss, stats)
 
 
 METHOD = Augmented

@@ -45,11 +45,8 @@ _CRISS: Table = {
     "warm_start": False, "rounds": 3, "threshold": [1.06], "max_pairs": [], "lexical": [0.0], "gold": None,
     "training": _STAGE,
 }
-_RECIPE: Table = {
-    "seed": 1, "first_weights": "xavier", "initial_model": None, "model": _MODEL,
-    "decoding": {"beam": 5, "length_penalty": 1.0},
-}
 # fmt: on
+_RECIPE: Table = {"seed": 1, "initial_model": None, "model": _MODEL, "decoding": {"beam": 5, "length_penalty": 1.0}}
 _CRISS_FILES = re.compile(r"(text/(train|valid|test)\d+|round-\d+/(train|valid))\.\{pair\}\.tsv")
 
 
@@ -118,8 +115,11 @@ def _run_2(run: Table, path: Path) -> Table:
     said["stages"] = {name: _stage_said(stage) for name, stage in recipe["stages"].items()}
     if (path.with_name("text") / "text.json").exists():
         recipe["criss"], said["criss"] = _criss(recipe, path)
-    lacking = {"initial_weights": None, "prepared_data": None, "fits_rounds": False}
-    return lacking | run | {"recipe": recipe, "said": said}
+    return {"initial_weights": None, "prepared_data": None} | run | {"recipe": recipe, "said": said}
+
+
+def _run_3(run: Table, path: Path) -> Table:
+    return run | {"recipe": {"first_weights": "xavier"} | run["recipe"], "fits_rounds": False}
 
 
 def _data_2(manifest: Table, path: Path) -> Table:
@@ -154,7 +154,7 @@ def _same(content: Table, path: Path) -> Table:
 #: This release writes the version after the last step.
 MIGRATIONS: dict[str, list[Callable[[Table, Path], Table]]] = {
     "recipe": [_same, _same],
-    "run": [_run_2],
+    "run": [_run_2, _run_3],
     "data": [_data_2],
     "model": [],
     "checkpoint": [_checkpoint_2],

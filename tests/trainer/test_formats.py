@@ -49,7 +49,7 @@ def test_recipe_v3(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "version"), [("v1", 3), *((name, None) for name in ["v1", "v2", "v3", "criss", "criss-2"])]
+    ("name", "version"), [("v1", 3), *((name, None) for name in ["v1", "v2", "v3", "criss", "criss-2", "run-3"])]
 )
 def test_a_half_done_run_resumes_unchanged(tmp_path, monkeypatch, name, version):
     """Each leaves keys to their defaults. `expected.json` is from an unbroken run of its release."""

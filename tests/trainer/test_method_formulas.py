@@ -169,6 +169,10 @@ CASES = {
     "language_model": ({"objective": "language_model"}, language_model),
     "bridge": ({"objective": "bridge", "alpha": 9}, lambda net: bridge(net, 9)),
     "augmented": ({"objective": "augmented", "alpha": 0.7}, lambda net: augmented(net, 0.7)),
+    "augmented_with_crossconst": (
+        {"objective": "augmented", "alpha": 0.7, "augmented_crossconst": 90},
+        lambda net: augmented(net, 0.7) + 90 * crossconst(net),
+    ),
     "augmented_with_terms": (
         {"objective": "augmented", "alpha": 0.7, "terms": {"agreement": 40}},
         lambda net: augmented(net, 0.7) + 40 * agreement_training(net),

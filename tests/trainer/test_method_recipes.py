@@ -1,6 +1,7 @@
 """The recipes that compare methods, each stage for one update on stand-in files."""
 
 import gzip
+import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import mnmt
-from mnmt.data.corpus import training_files
+from mnmt.data.corpus import find_bitexts, training_files
+from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import read_card
 from mnmt.training.chosen import Methods
 from tiny import log
@@ -24,6 +26,8 @@ def stand_in(name, folder):
     for path in training_files(recipe.data):
         path = Path(str(path).replace("**", "texts"))
         lines = [f"word{i % 3} {path.name}" for i in range(4 if "train" in path.name else 2)]
+        if name == "tatoeba":
+            lines = [f"word{i} {path.name}" for i in range(24)]
         if path.suffix == ".xml":
             lines = ["<mteval>", *(f'<seg id="{i}">{line}</seg>' for i, line in enumerate(lines)), "</mteval>"]
         text = "".join(f"{line}\n" for line in lines).encode()
@@ -65,11 +69,30 @@ def test_iwslt17_methods_has_the_same_stages(tmp_path):
     assert {name: Methods(stage).described() for name, stage in recipe.stages.items()} == methods
 
 
-@pytest.mark.parametrize("name", ["multi30k-best", "multi30k-thirds"])
-def test_the_best_recipe_is_fair(tmp_path, name):
+@pytest.mark.parametrize("name", ["multi30k-best", "multi30k-thirds", "tatoeba"])
+def test_the_best_recipes_are_fair(tmp_path, name):
     recipe = stand_in(name, tmp_path)
-    mnmt.train(recipe, tmp_path / "run", device="cpu", stages=["denoised", "pretrained", "final"])
+    mnmt.train(recipe, tmp_path / "run", device="cpu")
     assert all("en" in direction.split("-") for direction in read_card(tmp_path / "run" / "final").directions)
     stages = mnmt.load_recipe(name).stages
-    method = {"objective", "alpha", "back_translation"}
+    method = {"objective", "augmented_crossconst", "back_translation"}
     assert stages["final"].model_dump(exclude=method) == stages["control"].model_dump(exclude=method)
+
+
+def test_tatoeba_trains_on_no_sentence_that_it_holds_out(tmp_path):
+    """Its held-out sets are parts of its training files, and of files that have the same sentences."""
+    mnmt.prepare(recipe := stand_in("tatoeba", tmp_path), tmp_path / "run")
+    data = PreparedData(tmp_path / "run" / "data")
+    trained = {
+        data.vocabulary.decode(each.pair(i)[0].tolist()) for each in data.streams("train") for i in range(len(each))
+    }
+    valid, test = (
+        {sentence for bitext in find_bitexts(corpora, tmp_path) for pair in bitext for sentence in pair}
+        for corpora in (recipe.data.valid, recipe.data.test)
+    )
+    assert valid
+    assert test
+    assert len(trained) > 100
+    assert not trained & (valid | test)
+    zero_shot = [corpus.pairs[0] for corpus in recipe.data.test if "en" not in corpus.all_languages]
+    assert zero_shot == [f"{x}-{y}" for x, y in itertools.combinations(["de", "fr", "it", "nl"], 2)]
