@@ -28,7 +28,8 @@ def evaluate(
         Argument(
             metavar="MODEL...",
             help="Models' folders, such as RUN/final. NAME=MODEL names a row of the table, and models of one name are "
-            "its seeds. MODEL@en goes through English.",
+            "its seeds. MODEL@en goes through English. A file, or a pattern such as 'output.{pair}.txt', is "
+            "another system's translations.",
         ),
     ],
     recipe: Annotated[
@@ -52,6 +53,7 @@ def evaluate(
         Option(metavar="[LANG=]NAME", help="BLEU's tokenizer, such as intl or th=char.  [default: by the script]"),
     ] = None,
     moses: Annotated[bool, Option("--moses", help="BLEU over Moses-tokenised text, as reported for PC32.")] = False,
+    lowercase: Annotated[bool, Option("--lowercase", help="BLEU ignores case.")] = False,
     kind: Annotated[
         Literal["text", "markdown", "csv", "latex"], Option("--format", help="Of the tables on standard output.")
     ] = "text",
@@ -77,7 +79,7 @@ def evaluate(
     device: Device = "auto",
     precision: DecodingPrecision = "fp32",
 ) -> None:
-    """Score models in every direction. It prints BLEU, chrF and the share in the wrong language, as tables."""
+    """Score models in every direction. It prints BLEU, chrF, chrF++ and the share in the wrong language."""
     from mnmt.evaluation import api as evaluating
 
     evaluation = evaluating.evaluate(
@@ -92,6 +94,7 @@ def evaluate(
         pivot=pivot,
         tokenize=tokenize or (),
         moses=moses,
+        lowercase=lowercase,
         beam=beam,
         length_penalty=length_penalty,
         max_output=max_output,

@@ -8,17 +8,28 @@ from pathlib import Path
 import torch
 
 from mnmt.data.bleu_tokenizers import Tokenizers
-from mnmt.data.corpus import Bitext, find_bitexts
+from mnmt.data.corpus import Bitext, DataSettings, find_bitexts
 from mnmt.data.metrics import Scorer
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.evaluation import extras
 from mnmt.evaluation.decoder import Decoder
+from mnmt.evaluation.given import read_given
 from mnmt.evaluation.outputs import Outputs
 from mnmt.evaluation.patterns import find_files
+from mnmt.evaluation.repertoire import Repertoire
 from mnmt.evaluation.report import Evaluation
 from mnmt.evaluation.results import Scored, compare
-from mnmt.evaluation.scores import score_tasks, warn_of_cut_lines
-from mnmt.evaluation.sets import Task, choose_directions, choose_sets, name_sets, read_tasks, translatable
+from mnmt.evaluation.scores import score_given, score_tasks, warn_of_cut_lines
+from mnmt.evaluation.sets import (
+    GROUPS,
+    Task,
+    all_directions,
+    choose_directions,
+    choose_sets,
+    name_sets,
+    read_tasks,
+    translatable,
+)
 from mnmt.evaluation.systems import Origin, System, find_baseline, find_systems
 from mnmt.model.folder import model_files, read_card
 from mnmt.model.tags import tags_source
@@ -45,6 +56,7 @@ def evaluate(
     pivot: str | None = None,
     tokenize: str | Sequence[str] = (),
     moses: bool = False,
+    lowercase: bool = False,
     beam: int | None = None,
     length_penalty: float | None = None,
     max_output: int | None = None,
@@ -65,6 +77,7 @@ def evaluate(
     Args:
         models: folders. A string may be `NAME=MODEL@PIVOT`, where NAME and PIVOT are optional and MODEL may be a glob.
             Models of one name are seeds of one system, as are those of runs that differ only in their seed.
+            A MODEL may also be another system's translations: a file, or a pattern such as "output.{pair}.txt".
         recipe: take the test sets from this recipe, not from the first model's run.
         files: or from these patterns, such as "test.{lang}" or "NAME=test.{pair}.{lang}".
         data: the folder with the text, in place of the recipe's.
@@ -75,6 +88,7 @@ def evaluate(
         pivot: the zero-shot directions go through this language.
         tokenize: BLEU's tokenizer, as "NAME" or "LANGUAGE=NAME". By default it follows from the references' script.
         moses: BLEU over Moses-tokenised text, in the scripts that have spaces.
+        lowercase: BLEU ignores case.
         beam, length_penalty, max_output, no_repeat_ngram, split_sentences, batch_tokens: as in `Translator.translate`.
         device, precision: as in `Translator.load`.
         translations: a folder to save translations in and reuse them from, in place of one in each model's.
@@ -85,22 +99,27 @@ def evaluate(
     """
     systems = find_systems(_several(models), pivot, _origin)
     baseline_name = None if baseline is None else find_baseline(systems, baseline).name
-    folders = [model for system in systems for model in system.models]
+    trained = [system for system in systems if not system.is_given]
+    folders = [model for system in trained for model in system.models]
 
     # Whatever is wrong with the last model, the text or an output is found before the first model decodes.
     patterns = _split_at_commas(directions)
     if files and (recipe is not None or valid):
         raise MnmtError("--files names the text itself, so it takes no --recipe or --valid")
     if files:
-        bitexts = _from_patterns(_several(files), _path(data) or Path(), folders[0], patterns)
+        settings = None
+        bitexts = _from_patterns(_several(files), _path(data) or Path(), folders, patterns)
     else:
-        bitexts = _from_recipe(recipe, _path(data), folders, valid)
-    outputs = Outputs(json=_path(json), tables=[Path(path).expanduser() for path in _several(output)], valid=valid)
-    outputs.check(folders, inputs=[*_inputs(folders, bitexts, recipe), _path(beside)])
+        settings = _data_settings(recipe, folders)
+        bitexts = _from_recipe(settings, _path(data), valid)
+    inputs = [*_inputs(folders, bitexts, recipe), _path(beside)]
     bitexts = choose_sets(name_sets(bitexts, "valid" if valid else "test"), _split_at_commas(sets))
-    chosen = choose_directions(bitexts, patterns, trained=read_card(folders[0]).directions)
-    tasks = read_tasks(bitexts, _translatable_by_all(systems, chosen))
-    scorers = _scorers(tasks, _split_at_commas(tokenize), moses)
+    repertoire = _repertoire(folders, settings, bitexts)
+    tasks = read_tasks(bitexts, _translatable_by_all(trained, choose_directions(bitexts, patterns, repertoire)))
+    given = {path: read_given(path, tasks) for system in systems if system.is_given for path in system.models}
+    outputs = Outputs(json=_path(json), tables=[Path(path).expanduser() for path in _several(output)], valid=valid)
+    outputs.check(folders, [*inputs, *(each.path for of_seed in given.values() for each in of_seed)])
+    scorers = _scorers(tasks, _split_at_commas(tokenize), moses, lowercase)
     if translations is not None:
         storage.check_output_file(Path(translations).expanduser() / "translation.txt")
     open_model = functools.partial(
@@ -119,7 +138,7 @@ def evaluate(
     )
     columns = []
     if cost:
-        seconds = {system: list(map(journal.seconds_per_update, system.models)) for system in systems}
+        seconds = {system: list(map(journal.seconds_per_update, system.models)) for system in trained}
         columns.append(extras.cost_column(seconds))
     if beside is not None:
         columns += extras.read_columns(Path(beside).expanduser(), systems)
@@ -128,7 +147,10 @@ def evaluate(
     for system in systems:
         seeds = []
         for model in system.models:
-            scores = score_tasks(open_model(model), tasks, scorers, system.pivot, title=str(model))
+            if system.is_given:
+                scores = score_given(given[model], tasks, scorers, repertoire)
+            else:
+                scores = score_tasks(open_model(model), tasks, scorers, system.pivot, title=str(model))
             warn_of_cut_lines(scores, model)
             outputs.add_model(model, scores, tasks)
             seeds.append(scores)
@@ -138,27 +160,45 @@ def evaluate(
     return outputs.finish(compare(scored, baseline_name)._replace(extras=columns))
 
 
-def _from_patterns(patterns: Sequence[_Path], folder: Path, model: Path, directions: Sequence[str]) -> list[Bitext]:
-    vocabulary = Vocabulary.load(model)
-    untagged_sources = [direction.split("-")[0] for direction in read_card(model).directions]
-    typed_codes = [code for direction in directions for code in direction.split("-") if vocabulary.knows(code)]
-    languages = list(dict.fromkeys([*vocabulary.languages, *untagged_sources, *typed_codes]))
+def _from_patterns(
+    patterns: Sequence[_Path], folder: Path, models: Sequence[Path], directions: Sequence[str]
+) -> list[Bitext]:
+    """Looks for the first model's languages, and for those that `directions` name."""
+    typed = [code for each in directions if each not in GROUPS for code in each.split("-") if code.isidentifier()]
+    if models:
+        vocabulary = Vocabulary.load(models[0])
+        untagged_sources = [direction.split("-")[0] for direction in read_card(models[0]).directions]
+        languages = list(dict.fromkeys([*vocabulary.languages, *untagged_sources, *filter(vocabulary.knows, typed)]))
+    elif len(languages := list(dict.fromkeys(typed))) < 2:
+        raise MnmtError("without a model, --files needs to be told the languages, as in --directions en-de")
     return [bitext for pattern in patterns for bitext in find_files(os.fspath(pattern), folder, languages, directions)]
 
 
-def _from_recipe(recipe: _Path | None, data: Path | None, models: Sequence[Path], valid: bool) -> list[Bitext]:
+def _data_settings(recipe: _Path | None, models: Sequence[Path]) -> DataSettings:
     """Without a recipe, that of the first model that is in a run."""
     if recipe is not None:
-        settings = load_recipe(recipe).data
-    elif runs := _runs(models):
-        settings = runs[0].recipe().data
-    else:
-        raise MnmtError(f"{models[0]} is not inside a run's folder; name the test sets with --recipe or --files")
+        return load_recipe(recipe).data
+    if runs := _runs(models):
+        return runs[0].recipe().data
+    problem = f"{models[0]} is not inside a run's folder" if models else "there is no model whose run has a recipe"
+    raise MnmtError(f"{problem}; name the test sets with --recipe or --files")
+
+
+def _from_recipe(settings: DataSettings, data: Path | None, valid: bool) -> list[Bitext]:
     if valid and not settings.valid:
         raise MnmtError("the recipe has no data.valid; use --files or another --recipe")
     if not valid and not settings.test:
         raise MnmtError("the recipe has no data.test; use --valid, --files or another --recipe")
     return find_bitexts(settings.valid if valid else settings.test, data or settings.folder)
+
+
+def _repertoire(models: Sequence[Path], settings: DataSettings | None, bitexts: Sequence[Bitext]) -> Repertoire:
+    """The first model's. Without a model, the recipe tells what is supervised; and without a recipe, everything is."""
+    if models:
+        return Repertoire(Vocabulary.load(models[0]).languages, read_card(models[0]).directions)
+    taught = find_bitexts(settings.train, settings.folder) if settings and settings.train else bitexts
+    targets = dict.fromkeys(language for bitext in taught for language in bitext.languages)
+    return Repertoire(list(targets), all_directions(taught))
 
 
 def _runs(models: Sequence[Path]) -> list[RunFolder]:
@@ -195,11 +235,11 @@ def _translatable_by_all(systems: Sequence[System], directions: list[str]) -> li
     return directions
 
 
-def _scorers(tasks: Sequence[Task], tokenize: Sequence[str], moses: bool) -> dict[str, Scorer]:
+def _scorers(tasks: Sequence[Task], tokenize: Sequence[str], moses: bool, lowercase: bool) -> dict[str, Scorer]:
     tokenizers = Tokenizers.parse(tokenize, {task.target for task in tasks})
     if moses and tokenizers.every is not None:
         raise MnmtError(f"--moses and --tokenize {tokenizers.every} both choose for every language; give one of them")
-    scorers = {task.target: Scorer(task.target, moses, tokenizers.of(task.target)) for task in tasks}
+    scorers = {task.target: Scorer(task.target, moses, tokenizers.of(task.target), lowercase) for task in tasks}
     for task in tasks:
         try:
             scorers[task.target].check(task.references)

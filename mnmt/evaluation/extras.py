@@ -28,11 +28,11 @@ class Extra:
 
 
 def similarity_columns(systems: Sequence[System], tasks: Sequence[Task], device: torch.device) -> list[Extra]:
-    """One for each test set. A pivot changes no encoding, so a system with one has no cell."""
+    """One for each test set. A pivot changes no encoding, so a system with one has no cell, nor has a given one."""
     names = list(dict.fromkeys(task.test_set for task in tasks))
     cells: dict[str, dict[str, float]] = {name: {} for name in names}
     for system in systems:
-        if system.pivot is None:
+        if system.pivot is None and not system.is_given:
             seeds = [_similarity(model, tasks, device) for model in system.models]
             for name in names:
                 cells[name][system.name] = statistics.fmean(seed[name] for seed in seeds)

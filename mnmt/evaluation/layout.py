@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from mnmt.evaluation import significance
 from mnmt.evaluation.extras import Extra
 from mnmt.evaluation.results import Comparison, Figure, Result, Scored
-from mnmt.evaluation.scores import METRICS, Scores
+from mnmt.evaluation.scores import AGAINST_REFERENCES, METRICS, Scores
 from mnmt.evaluation.sets import SUPERVISED, ZERO_SHOT
 from mnmt.support.tables import Cell, Table
 
-TITLES = {"bleu": "BLEU", "chrf": "chrF", "wrong_language": "Wrong language, %"}
+TITLES = {"bleu": "BLEU", "chrf": "chrF", "chrfpp": "chrF++", "wrong_language": "Wrong language, %"}
 _MOST_COLUMNS = 12  # with more directions than this, the directions are the rows
 
 
@@ -64,12 +64,13 @@ def _comparison_notes(systems: Sequence[Scored], baseline: str | None) -> Iterat
         )
     if seeded := [f"{len(seeds)} of {system.name}" for system, seeds in systems if len(seeds) > 1]:
         yield f"Mean ± standard deviation over seeds: {', '.join(seeded)}."
-    grouping = [score.supervised for score in systems[0].seeds[0].directions]
+    first = min(systems, key=lambda each: each.system.is_given)  # the first model
+    grouping = [score.supervised for score in first.seeds[0].directions]
     for system, seeds in systems:
         if system.pivot is not None:
             yield f"The zero-shot directions of {system.name} are translated into {system.pivot} first."
         if any([score.supervised for score in scores.directions] != grouping for scores in seeds):
-            yield f"The groups are those of {systems[0].system.name}; {system.name} was trained on other directions."
+            yield f"The groups are those of {first.system.name}; {system.name} was trained on other directions."
 
 
 def _blank_notes(scores: Scores) -> Iterator[str]:
@@ -93,7 +94,7 @@ def _decoding_notes(systems: Sequence[Scored]) -> Iterator[str]:
 
 
 def _signatures(scores: Scores) -> Iterator[str]:
-    for metric in ("bleu", "chrf"):
+    for metric in AGAINST_REFERENCES:
         targets: dict[str, set[str]] = {}
         for score in scores.directions:
             targets.setdefault(score.corpus_scores[metric].signature, set()).add(score.target)
@@ -130,7 +131,7 @@ def _summary(title: str, results: Sequence[Result], systems: Sequence[Scored], e
     columns = []
     for group in dict.fromkeys(result.group for result in results):
         averages = [result for result in results if result.direction == group]
-        for metric in METRICS if group == ZERO_SHOT else ("bleu", "chrf"):
+        for metric in METRICS if group == ZERO_SHOT else AGAINST_REFERENCES:
             headings.append(f"{group.capitalize()} BLEU" if metric == "bleu" else TITLES[metric])
             columns.append(_column(averages, systems, metric))
     headings += [extra.title for extra in extras]

@@ -43,11 +43,11 @@ class Outputs:
                 raise MnmtError(f"{error}. Name a file for the scores with --json.") from None
 
     def add_model(self, model: Path, scores: Scores, tasks: Sequence[Task]) -> None:
-        """Takes one model's scores."""
+        """Takes one model's scores. Given translations have no folder of their own, so only `json` keeps theirs."""
         texts = list(dict.fromkeys(str(path) for task in tasks for path in task.paths))
         content = {"model": str(model), "files": texts, "measurement": _measurement(scores), **scores.as_json()}
         self._contents.append(content)
-        if self._json is None:
+        if self._json is None and scores.decoding is not None:
             stem = f"{self._stem}-through-{scores.pivot}" if scores.pivot else self._stem
             self._written.append(_write_beside_model(model, stem, content))
 
@@ -78,7 +78,7 @@ def _measurement(scores: Scores) -> str:
         [each.test_set, each.source, each.target, each.text_digest, _without_version(each.bleu_signature)]
         for each in scores.directions
     ]
-    decoding = {key: value for key, value in scores.decoding.in_use().items() if (key, value) not in _UNSAID}
+    decoding = {key: value for key, value in scores.settings().items() if (key, value) not in _UNSAID}
     return json_digest([directions, decoding, scores.pivot, scores.precision])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mnmt.evaluation.extras import Extra
-from mnmt.evaluation.scores import DirectionScore, Scores, mean_of
+from mnmt.evaluation.scores import AGAINST_REFERENCES, METRICS, DirectionScore, Scores, mean_of
 from mnmt.evaluation.sets import group_of
 from mnmt.evaluation.significance import PairedBootstrap
 from mnmt.evaluation.systems import System
@@ -36,6 +36,7 @@ class Result:
     bleu: Figure
     chrf: Figure
     wrong_language: Figure  # percent of the output
+    chrfpp: Figure  # chrF++
 
 
 class Scored(NamedTuple):
@@ -91,9 +92,7 @@ def compare(systems: Sequence[Scored], baseline: str | None) -> Comparison:
                 group=column.group,
                 direction=column.direction,
                 seeds=len(seeds),
-                bleu=_figure(seeds, "bleu", p_values),
-                chrf=_figure(seeds, "chrf", p_values),
-                wrong_language=_figure(seeds, "wrong_language", p_values),
+                **{metric: _figure(seeds, metric, p_values) for metric in METRICS},
             )
             results.append(result)
     return Comparison(systems=systems, baseline=baseline, results=results)
@@ -123,7 +122,7 @@ def _p_values(
             [score.corpus_scores[metric] for seed in system for score in seed],
             [score.corpus_scores[metric] for seed in baseline for score in seed],
         )
-        for metric in ("bleu", "chrf")
+        for metric in AGAINST_REFERENCES
     }
 
 

@@ -1,4 +1,4 @@
-"""Translates test sets with one model, and scores every direction."""
+"""Scores every direction of the test sets, as one model translates them or as they are given."""
 
 import dataclasses
 import functools
@@ -13,11 +13,14 @@ from mnmt.data.languages import LanguageIdentifier
 from mnmt.data.metrics import CorpusScore, Scorer
 from mnmt.decoding.translator import Translator
 from mnmt.evaluation.decoder import Decoder
-from mnmt.evaluation.sets import Task, choose_directions, read_tasks, translatable
+from mnmt.evaluation.repertoire import Repertoire
+from mnmt.evaluation.saved import Translation
+from mnmt.evaluation.sets import Task, all_directions, read_tasks, translatable
 from mnmt.model.folder import DecodingSettings
 from mnmt.support.terminal import progress_bar
 
-METRICS = ("bleu", "chrf", "wrong_language")
+AGAINST_REFERENCES = ("bleu", "chrf", "chrfpp")  # these have a signature, and are tested against a baseline
+METRICS = (*AGAINST_REFERENCES, "wrong_language")
 _VISIBLE = 0.1  # the least difference that a table shows
 
 
@@ -34,10 +37,12 @@ class DirectionScore:
     blank: int  # lines that are not scored, since only their source or only their reference is blank
     bleu: float
     chrf: float
+    chrfpp: float
     wrong_language: float | None  # percent of the output
     wrong_language_in_references: float | None  # the identifier's own error, for comparison
     bleu_signature: str
     chrf_signature: str
+    chrfpp_signature: str
     cut_lines: list[int]  # the numbers of the lines whose translation, or its first leg, stopped at the length limit
     text_digest: str  # of the sources and the references
     translations: str | None  # their file
@@ -50,20 +55,22 @@ class DirectionScore:
 
 @dataclasses.dataclass(frozen=True)
 class Scores:
-    """The scores of every direction, and how the translations were decoded."""
+    """The scores of every direction, and how the translations were decoded. That is None for given ones."""
 
-    decoding: DecodingSettings
+    decoding: DecodingSettings | None
     pivot: str | None
     directions: list[DirectionScore]
-    precision: str = "fp32"
+    precision: str | None = None
 
     def described(self) -> str:
         """How the translations were decoded: the beam, its length penalty, and whatever else is not the default."""
+        if self.decoding is None:
+            return "translations read from files"
         settings = self.decoding.in_use()
         if not settings.pop("split_sentences", False):
             settings["whole_lines"] = True
         parts = [(name if value is True else f"{name} {value}").replace("_", " ") for name, value in settings.items()]
-        if self.precision != "fp32":
+        if self.precision and self.precision != "fp32":
             parts.append(self.precision)
         return ", ".join(parts)
 
@@ -77,10 +84,14 @@ class Scores:
             test_set = group[0].test_set
         return mean_of([score for score in group if score.test_set == test_set], metric)
 
+    def settings(self) -> dict[str, Any]:
+        """Those of the decoding that are in use."""
+        return {} if self.decoding is None else self.decoding.in_use()
+
     def as_json(self) -> dict[str, Any]:
         """The decoding settings, the averages and every direction, as plain values."""
         return {
-            **self.decoding.in_use(),
+            **self.settings(),
             "precision": self.precision,
             "pivot": self.pivot,
             **self._averages(None),
@@ -104,13 +115,55 @@ def mean_of(scores: Sequence[DirectionScore], metric: str) -> float | None:
 class _LanguageJudge:
     """Wrong-language shares among some languages, where the test sets' own text shows that they mean something."""
 
-    def __init__(self, languages: Sequence[str], tasks: Sequence[Task]) -> None:
-        samples = {task.source: task.lines for task in tasks} | {task.target: task.references for task in tasks}
+    def __init__(self, languages: Sequence[str], samples: Mapping[str, Sequence[str]]) -> None:
         self.identifier = LanguageIdentifier(languages)
         self._confused = self.identifier.confused({name: samples[name] for name in languages if name in samples})
 
     def wrong_share(self, lines: list[str], language: str) -> float | None:
         return None if language in self._confused else self.identifier.wrong_share(lines, language)
+
+
+class _Marker:
+    """Scores translations of these tasks. `scorers` has one for each target language."""
+
+    def __init__(self, tasks: Sequence[Task], scorers: Mapping[str, Scorer], repertoire: Repertoire) -> None:
+        self._scorers = scorers
+        self._repertoire = repertoire
+        samples = {repertoire.name(task.source): task.lines for task in tasks}
+        samples |= {repertoire.name(task.target): task.references for task in tasks}
+        self._judge_among = functools.cache(lambda languages: _LanguageJudge(languages, samples))
+
+    def score(self, task: Task, translation: Translation, pivoted: bool = False) -> DirectionScore:
+        scorer = self._scorers[task.target]
+        references = task.sentences(task.references)
+        output = _in_the_form_of(references, task.sentences(translation.lines))
+        bleu = scorer.bleu(output, references)
+        chrf, chrfpp = scorer.chrf_and_chrfpp(output, references)
+        _warn_of_unicode_forms(task, scorer, output, chrf.score)
+        source, target = map(self._repertoire.name, (task.source, task.target))
+        # A model can write its own languages, and it can copy a source in any other.
+        judge = self._judge_among(tuple(sorted({*self._repertoire.targets, source, target})))
+        return DirectionScore(
+            test_set=task.test_set,
+            source=task.source,
+            target=task.target,
+            supervised=self._repertoire.is_supervised(task.direction),
+            pivoted=pivoted,
+            sentences=len(output),
+            blank=task.half_blank,
+            bleu=bleu.score,
+            chrf=chrf.score,
+            chrfpp=chrfpp.score,
+            wrong_language=judge.wrong_share(output, target),
+            wrong_language_in_references=judge.identifier.wrong_share(references, target),
+            bleu_signature=bleu.signature,
+            chrf_signature=chrf.signature,
+            chrfpp_signature=chrfpp.signature,
+            cut_lines=translation.cut_lines,
+            text_digest=task.digest(),
+            translations=str(translation.path) if translation.path else None,
+            corpus_scores={"bleu": bleu, "chrf": chrf, "chrfpp": chrfpp},
+        )
 
 
 def score_tasks(
@@ -120,15 +173,25 @@ def score_tasks(
 
     `scorers` has one for each target language, and `title` labels the progress bar.
     """
-    languages = decoder.translator.languages
-    judge_among = functools.cache(lambda among: _LanguageJudge(among, tasks))
+    repertoire = Repertoire(decoder.translator.languages, decoder.translator.directions)
+    marker = _Marker(tasks, scorers, repertoire)
     scores = []
     with progress_bar() as bar:
         for task in bar.track(tasks, description=title):
-            # A model can write its own languages, and it can copy a source in any other.
-            judge = judge_among(tuple(sorted({*languages, task.source})))
-            scores.append(_score(decoder, task, scorers[task.target], judge, pivot))
+            ends = (repertoire.name(task.source), repertoire.name(task.target))
+            if pivot and repertoire.name(pivot) not in ends and not repertoire.is_supervised(task.direction):
+                scores.append(marker.score(task, _through(pivot, decoder, task), pivoted=True))
+            else:
+                scores.append(marker.score(task, decoder.translate(task.lines, task.source, task.target)))
     return Scores(decoding=decoder.settings, pivot=pivot, directions=scores, precision=decoder.precision)
+
+
+def score_given(
+    translations: Sequence[Translation], tasks: Sequence[Task], scorers: Mapping[str, Scorer], repertoire: Repertoire
+) -> Scores:
+    """Of a translation for each task. They are grouped, and their language judged, as those of `repertoire`'s model."""
+    marker = _Marker(tasks, scorers, repertoire)
+    return Scores(decoding=None, pivot=None, directions=list(map(marker.score, tasks, translations)))
 
 
 def warn_of_cut_lines(scores: Scores, model: object) -> None:
@@ -150,46 +213,16 @@ def warn_of_cut_lines(scores: Scores, model: object) -> None:
 def evaluate(translator: Translator, bitexts: Sequence[Bitext], decoding: DecodingSettings) -> Scores:
     """For a report with one score for each direction: all the bitexts are one set. It saves nothing."""
     joined = [dataclasses.replace(bitext, name="all") for bitext in bitexts]
-    directions = choose_directions(joined, patterns=(), trained=())
+    directions = all_directions(joined)
     tasks = read_tasks(joined, translatable(directions, "the model", translator.languages, tags_source=False))
     scorers = {task.target: Scorer(task.target) for task in tasks}
     return score_tasks(Decoder(translator, decoding), tasks, scorers, pivot=None, title="directions")
 
 
-def _score(decoder: Decoder, task: Task, scorer: Scorer, judge: _LanguageJudge, pivot: str | None) -> DirectionScore:
-    supervised = task.direction in decoder.translator.directions
-    pivoted = not supervised and pivot not in (None, task.source, task.target)
-    if pivot and pivoted:
-        in_pivot = decoder.translate(task.lines, task.source, pivot)
-        translation = decoder.translate(in_pivot.lines, pivot, task.target)
-        cut_lines = sorted({*in_pivot.cut_lines, *translation.cut_lines})
-    else:
-        translation = decoder.translate(task.lines, task.source, task.target)
-        cut_lines = translation.cut_lines
-    references = task.sentences(task.references)
-    output = _in_the_form_of(references, task.sentences(translation.lines))
-    bleu = scorer.bleu(output, references)
-    chrf = scorer.chrf(output, references)
-    _warn_of_unicode_forms(task, scorer, output, chrf.score)
-    return DirectionScore(
-        test_set=task.test_set,
-        source=task.source,
-        target=task.target,
-        supervised=supervised,
-        pivoted=pivoted,
-        sentences=len(output),
-        blank=task.half_blank,
-        bleu=bleu.score,
-        chrf=chrf.score,
-        wrong_language=judge.wrong_share(output, task.target),
-        wrong_language_in_references=judge.identifier.wrong_share(references, task.target),
-        bleu_signature=bleu.signature,
-        chrf_signature=chrf.signature,
-        cut_lines=cut_lines,
-        text_digest=task.digest(),
-        translations=str(translation.path) if translation.path else None,
-        corpus_scores={"bleu": bleu, "chrf": chrf},
-    )
+def _through(pivot: str, decoder: Decoder, task: Task) -> Translation:
+    first_leg = decoder.translate(task.lines, task.source, pivot)
+    second_leg = decoder.translate(first_leg.lines, pivot, task.target)
+    return dataclasses.replace(second_leg, cut_lines=sorted({*first_leg.cut_lines, *second_leg.cut_lines}))
 
 
 def _in_the_form_of(references: list[str], output: list[str]) -> list[str]:

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from mnmt.data.corpus import Bitext, require_files
 from mnmt.evaluation.names import short_names
+from mnmt.evaluation.repertoire import Repertoire, among
 from mnmt.support.errors import MnmtError
 
 SUPERVISED = "supervised"
 ZERO_SHOT = "zero-shot"
+GROUPS = (SUPERVISED, ZERO_SHOT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,17 +81,23 @@ def choose_sets(bitexts: Sequence[Bitext], names: Sequence[str]) -> list[Bitext]
     return [bitext for bitext in bitexts if not names or bitext.name in names]
 
 
-def choose_directions(bitexts: Sequence[Bitext], patterns: Sequence[str], trained: Collection[str]) -> list[str]:
+def all_directions(bitexts: Sequence[Bitext]) -> list[str]:
+    """Each once, sorted."""
+    return sorted({direction for bitext in bitexts for direction in _directions(bitext)})
+
+
+def choose_directions(bitexts: Sequence[Bitext], patterns: Sequence[str], repertoire: Repertoire) -> list[str]:
     """Those that match a pattern, or all. A pattern is a direction, perhaps with a star as in `*-en`, or a group."""
-    known = sorted({direction for bitext in bitexts for direction in _directions(bitext)})
-
-    def matches(direction: str, pattern: str) -> bool:
-        return pattern == group_of(direction in trained) or fnmatch.fnmatchcase(direction, pattern)
-
+    known = all_directions(bitexts)
+    chosen = set()
     for pattern in patterns:
-        if not any(matches(direction, pattern) for direction in known):
+        found = {direction for direction in known if pattern == group_of(repertoire.is_supervised(direction))}
+        for name in {bitext.name for bitext in bitexts}:
+            found.update(_matching(pattern, [bitext for bitext in bitexts if bitext.name == name]))
+        if not found:
             raise MnmtError(f"--directions {pattern} matches none of {', '.join(known)}")
-    return [each for each in known if not patterns or any(matches(each, pattern) for pattern in patterns)]
+        chosen |= found
+    return sorted(chosen) or known
 
 
 def read_tasks(bitexts: Sequence[Bitext], directions: Collection[str]) -> list[Task]:
@@ -124,6 +132,13 @@ def translatable(directions: Sequence[str], model: object, languages: Sequence[s
             raise MnmtError(f"{problem}, so no direction can be scored; it has {', '.join(languages)}")
         warnings.warn(f"{problem}, so these are not scored: {', '.join(left_out)}", stacklevel=2)
     return [direction for direction in directions if direction not in left_out]
+
+
+def _matching(pattern: str, test_set: Sequence[Bitext]) -> list[str]:
+    """Each set has its own codes, so `en-de` may be its `eng_Latn-deu_Latn`."""
+    languages = dict.fromkeys(language for bitext in test_set for language in bitext.languages)
+    own = "-".join(among(code, languages) for code in pattern.split("-"))
+    return [direction for direction in all_directions(test_set) if fnmatch.fnmatchcase(direction, own)]
 
 
 def _numbered(bitexts: Sequence[Bitext], wanted: Sequence[str]) -> list[str]:

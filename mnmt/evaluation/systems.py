@@ -1,13 +1,18 @@
-"""The rows of a comparison. A system is one model, or several seeds of one, perhaps through a pivot language."""
+"""The rows of a comparison.
+
+A system is one model, or several seeds of one, perhaps through a pivot language. Or it is given as translations.
+"""
 
 import collections
 import dataclasses
 import glob
+import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mnmt.evaluation.given import PLACEHOLDER, is_given
 from mnmt.evaluation.names import short_names
 from mnmt.model.folder import read_card
 from mnmt.support.errors import MnmtError
@@ -15,11 +20,12 @@ from mnmt.support.errors import MnmtError
 
 @dataclasses.dataclass(frozen=True)
 class System:
-    """`models` has a folder for each seed."""
+    """`models` has a folder for each seed; or, if the system `is_given`, a pattern for each seed's translations."""
 
     name: str
     models: tuple[Path, ...]
     pivot: str | None
+    is_given: bool = False
 
 
 class Origin(NamedTuple):
@@ -43,7 +49,8 @@ def find_systems(
 ) -> list[System]:
     """Each string is `[NAME=]MODEL[@PIVOT]`, where MODEL may be a glob. `pivot` is for those that name none.
 
-    Models of one name are the seeds of one system. So are unnamed models of one experiment.
+    Models of one name are the seeds of one system. So are unnamed models of one experiment. A file of translations, or
+    a pattern for such files, may stand for a model.
     """
     if not arguments:
         raise MnmtError("there is no model to evaluate")
@@ -59,7 +66,11 @@ def find_systems(
         _check_seeds(name, group)
         if name in systems:
             raise MnmtError(f"two systems are called {name!r}; give them names, as in NAME={first.model}")
-        systems[name] = System(name, tuple(each.model for each in group), first.pivot or pivot)
+        models = tuple(each.model for each in group)
+        if is_given(first.model):
+            systems[name] = System(name, models, pivot=None, is_given=True)
+        else:
+            systems[name] = System(name, models, first.pivot or pivot)
     return list(systems.values())
 
 
@@ -82,10 +93,14 @@ def _group(arguments: Sequence[_Argument], origin_of: Callable[[Path], Origin]) 
     groups: dict[Hashable, list[_Argument]] = {}
     repeats: collections.Counter[Hashable] = collections.Counter()
     for argument in arguments:
-        read_card(argument.model)  # raises unless it is a model
+        given = is_given(argument.model)
+        if not given:
+            read_card(argument.model)  # raises unless it is a model
+        elif argument.pivot is not None:
+            raise MnmtError(f"{argument.model} is translated already, so it takes no @{argument.pivot}")
         key: Hashable = argument.name
         if key is None:
-            origin = origin_of(argument.model)
+            origin = Origin(argument.model, seed=None) if given else origin_of(argument.model)
             repeats[origin, argument.pivot] += 1
             key = (origin.experiment, argument.pivot, repeats[origin, argument.pivot])
         groups.setdefault(key, []).append(argument)
@@ -93,25 +108,31 @@ def _group(arguments: Sequence[_Argument], origin_of: Callable[[Path], Origin]) 
 
 
 def _parse(argument: str | os.PathLike[str]) -> list[_Argument]:
-    """A folder's own name may hold = or @, so the first reading that names a folder is taken."""
+    """A folder's own name may hold = or @, so the first reading that names something is taken."""
     if not isinstance(argument, str):
         return [_Argument(name=None, model=Path(argument).expanduser(), pivot=None)]
     name, _, unnamed = argument.partition("=")
     for label, rest in ((None, argument), (name or None, unnamed)):
         model, _, language = rest.rpartition("@")
         for pattern, pivot in ((rest, None), (model, language or None)):
-            if folders := _folders(pattern):
-                return [_Argument(name=label, model=folder, pivot=pivot) for folder in folders]
-    raise MnmtError(f"{argument} is not a model: there is no such folder")
+            if paths := _paths(pattern):
+                return [_Argument(name=label, model=path, pivot=pivot) for path in paths]
+    raise MnmtError(f"{argument} is not a model, nor translations: there is no such folder or file")
 
 
-def _folders(pattern: str) -> list[Path]:
+def _paths(pattern: str) -> list[Path]:
+    """A placeholder stays as it is, if some file fits it. A glob in the folders before it is expanded."""
     if not pattern:
         return []
     path = Path(pattern).expanduser()
     if path.exists():
         return [path]
-    return sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    if not PLACEHOLDER.search(pattern):
+        return sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    folders = Path(*itertools.takewhile(lambda part: not PLACEHOLDER.search(part), path.parts))
+    rest = path.relative_to(folders)
+    fitting = PLACEHOLDER.sub("?*", glob.escape(str(rest)))
+    return [folder / rest for folder in _paths(str(folders)) if any(folder.glob(fitting))]
 
 
 def _absolute(model: Path) -> Path:
@@ -122,6 +143,8 @@ def _absolute(model: Path) -> Path:
 def _check_seeds(name: str, group: Sequence[_Argument]) -> None:
     if len({each.pivot for each in group}) > 1:
         raise MnmtError(f"the models called {name!r} are seeds of one system, so they must have the same @PIVOT")
+    if len({is_given(each.model) for each in group}) > 1:
+        raise MnmtError(f"a model and a file of translations are both called {name!r}; give each a name of its own")
     folders = [each.model.resolve() for each in group]
     for each in group:
         if folders.count(each.model.resolve()) > 1:

@@ -170,11 +170,15 @@ def test_the_manual(capsys):
     page = section("docs/translating.md", "Evaluating")
 
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    one, paper, seeds, two_sets = (command(line.removeprefix("mnmt evaluate")) for line in lines)
+    for pair in ("de-en", "en-de"):
+        shutil.copy(f"text/test.{pair[3:]}", f"marian.{pair}.txt")
+    one, paper, seeds, given, two_sets, lower_cased = (command(line.removeprefix("mnmt evaluate")) for line in lines)
     assert "* zero-shot" in one
     assert list(table(paper, "Averages")) == ["pretrained", "control", "final", "control through en"]
     assert r"\toprule" in Path("table.tex").read_text(encoding="ascii")
     assert "2 of Plain, 2 of CrossConST" in seeds
+    assert "† differs from Marian" in given
+    assert "BLEU into de: nrefs:1|case:lc|eff:no|tok:none" in lower_cased
     assert "BLEU (talks)" in two_sets
 
     names = {}

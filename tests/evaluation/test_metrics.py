@@ -81,6 +81,25 @@ def test_scores_and_p_values_are_sacrebleus(name, metric, monkeypatch):
     assert PairedBootstrap().p_value([score(system, references)], [score(baseline, references)]) == wanted.p_value
 
 
+def test_chrf_and_chrfpp_are_sacrebleus():
+    references, *outputs = noisy_text(31)
+    output = ["", "word1, (word2)!", *outputs[0][2:]]
+    for score, metric in zip(
+        Scorer("en").chrf_and_chrfpp(output, references), (CHRF(), CHRF(word_order=2)), strict=True
+    ):
+        assert score.score == metric.corpus_score(output, [references]).score
+        assert score.signature == str(metric.get_signature())
+
+
+@pytest.mark.parametrize("moses", [False, True])
+def test_lower_cased_bleu(moses):
+    output, references = ["zwei hunde Spielen im park. sie bellen."], ["Zwei Hunde spielen im Park. Sie bellen."]
+    assert Scorer("de", moses).bleu(output, references).score < 30
+    bleu = Scorer("de", moses, lowercase=True).bleu(output, references)
+    assert bleu.score == pytest.approx(100)
+    assert "|case:lc|" in bleu.signature
+
+
 def test_the_same_sentences_again_are_no_more_evidence():
     references, *outputs = noisy_text(31)
     baseline, system = (Scorer("en").bleu(output, references) for output in outputs)

@@ -43,7 +43,7 @@ def test_the_released_flags_and_keys():
         1,
         0.5,
         None,
-        released["zero_shot"],
+        released["zero_shot"] | {"chrfpp": None},
     ]
 
 
@@ -62,6 +62,7 @@ def test_a_different_measurement_never_replaces_another():
         {"no_repeat_ngram": 4},
         {"split_sentences": False},
         {"directions": "fr-de"},
+        {"lowercase": True},
         {"pivot": "en"},
     ]
     paths = [scores_file(**options) for options in others]
@@ -151,7 +152,7 @@ def test_a_stage_that_is_training_can_be_scored():
         ("--data text --json text/test.de", "is also an input"),
         ("--data text --directions en-de --json text/test.fr", "is also an input"),
         ("--data text --output link.txt", "is also an input"),
-        ("--recipe tiny.toml --json tiny.toml", "is also an input"),
+        ("--recipe tiny.toml --data text --json tiny.toml", "is also an input"),
         (f"--json {MODEL}/model.json", "is also an input"),
         ("seed2/first --json seed2/first/weights.safetensors", "is also an input"),
         ("--json seed1/run.json", "is also an input"),
