@@ -67,6 +67,9 @@ class Plan:
         stage = self.criss.training
         if not self.run.fits_rounds():
             stage = stage.model_copy(update={key: getattr(stage, key) for key in STAGE_KEYS})  # which says them
+        elif "optimizer" not in stage.model_fields_set and self.recipe.stages:
+            parent = self.run.recipe().stages[stage.start_from or list(self.recipe.stages)[-1]]
+            stage = stage.model_copy(update={"optimizer": parent.optimizer})
         mined = list(record.mined or ())
         train = text.own_corpus(mined, f"round-{number}/train.{{pair}}.tsv")
         valid = text.own_corpus(mined, f"round-{number}/valid.{{pair}}.tsv")
