@@ -86,6 +86,30 @@ def textbook_distillation(student, teacher, target, *, alpha=0.5, temperature=1.
     return _reduced(rows, counted, reduction, normalizer)
 
 
+def best_classes(teacher, k, temperature=1.0):
+    """The indices and the float32 log-probabilities."""
+    log_probs, indices = (teacher.double() / temperature).log_softmax(-1).topk(k)
+    return indices, log_probs.float()
+
+
+def textbook_top_k(student, indices, log_probs, target, *, alpha=0.5, temperature=1.0, beta=0.0, logit_scale=1.0,
+                   softcap=None, ignore_index=-100, reduction="mean", normalizer=None, **of_ce):  # fmt: skip
+    """The teacher must have some mass left."""
+    counted = _counted(student[..., 0], None) if target is None else _counted(target, ignore_index)
+    student = transformed(student[counted], logit_scale, softcap)
+    rows = []
+    for logits, classes, of_teacher in zip(student / temperature, indices[counted], log_probs[counted], strict=True):
+        used = classes[classes >= 0]
+        log_q = of_teacher[classes >= 0].to(logits)
+        rest = logits.index_fill(0, used.long(), -math.inf).logsumexp(0, keepdim=True)
+        bins = torch.cat([logits[used], rest]), torch.cat([log_q, (1 - log_q.exp().sum(0, keepdim=True)).log()])
+        rows.append(temperature**2 * divergence(*bins, beta=beta))
+    rows = torch.stack(rows)
+    if target is not None:
+        rows = (1 - alpha) * smoothed_ce(student, target[counted], **of_ce) + alpha * rows
+    return _reduced(rows, counted, reduction, normalizer)
+
+
 def textbook_weighted(logits, target, *, class_weight, reduction="mean", normalizer=None, **options):
     """torch's own, but that the mean of no rows is 0."""
     flat = (logits.reshape(-1, logits.shape[-1]), target.reshape(-1), class_weight.to(logits))

@@ -23,6 +23,11 @@ def is_batched_gradient(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """Of one boolean. On CUDA the host does not wait for it, and a failure is a device-side assertion."""
+    torch._assert_async(holds, message)
+
+
 def stop_allocating_to_pool(device_index: int, pool: tuple[int, int]) -> None:
     """Ends the CUDA allocator's recording into a graph's pool, if a failed capture has left it on."""
     # RuntimeError: it was not recording. AttributeError: this torch is built without CUDA.

@@ -6,8 +6,16 @@ from mnmt.losses._linear import (
     linear_crossconst_loss,
     linear_distillation_loss,
     linear_rdrop_loss,
+    linear_top_k_distillation_loss,
 )
-from mnmt.losses._logits import consistency_loss, cross_entropy, crossconst_loss, distillation_loss, rdrop_loss
+from mnmt.losses._logits import (
+    consistency_loss,
+    cross_entropy,
+    crossconst_loss,
+    distillation_loss,
+    rdrop_loss,
+    top_k_distillation_loss,
+)
 from mnmt.losses._modules import (
     ConsistencyLoss,
     CrossConSTLoss,
@@ -18,9 +26,12 @@ from mnmt.losses._modules import (
     LinearCrossEntropyLoss,
     LinearDistillationLoss,
     LinearRDropLoss,
+    LinearTopKDistillationLoss,
     RDropLoss,
+    TopKDistillationLoss,
 )
 from mnmt.losses._stats import LossStats, TokenStats
+from mnmt.losses._top_k import TopK, linear_top_k
 
 __all__ = [
     "ConsistencyLoss",
@@ -32,9 +43,12 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearDistillationLoss",
     "LinearRDropLoss",
+    "LinearTopKDistillationLoss",
     "LossStats",
     "RDropLoss",
     "TokenStats",
+    "TopK",
+    "TopKDistillationLoss",
     "consistency_loss",
     "cross_entropy",
     "crossconst_loss",
@@ -44,5 +58,8 @@ __all__ = [
     "linear_crossconst_loss",
     "linear_distillation_loss",
     "linear_rdrop_loss",
+    "linear_top_k",
+    "linear_top_k_distillation_loss",
     "rdrop_loss",
+    "top_k_distillation_loss",
 ]

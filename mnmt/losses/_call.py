@@ -37,10 +37,10 @@ class Call(NamedTuple):
         """The weights and the options, as the kernels take them."""
         weights = self.weights
         options = self.options
-        gain_a, squash_a = _gain_and_squash(options.logit_scale, options.softcap)
+        gain_a, squash_a = gain_and_squash(options.logit_scale, options.softcap)
         gain_b, squash_b = gain_a, squash_a
         if weights.second == "teacher":
-            gain_b, squash_b = _gain_and_squash(options.teacher_logit_scale, options.teacher_softcap)
+            gain_b, squash_b = gain_and_squash(options.teacher_logit_scale, options.teacher_softcap)
 
         # Only the cross-entropy and the stats see the student at a temperature of 1. Without them one softmax serves.
         needs_both = weights.w0 or options.return_stats
@@ -77,7 +77,7 @@ def check(inputs: Logits | Hidden, weigh: Weigh, given: Mapping[str, Any], is_sl
     options = _options.parse(given, inputs.known_options()[weights.second])
     name, rows = inputs.rows()
 
-    if inputs.target is None and weights.second == "teacher":
+    if inputs.target is None and weights.second in ("teacher", "top_k"):
         options = options._replace(ignore_index=None)
     else:
         _checks.check_target(inputs.target, name, rows)
@@ -117,7 +117,7 @@ def _check_class_weight(class_weight: Tensor, weights: Weights, inputs: Logits |
         raise ValueError(f"class_weight has {len(class_weight)} weights, but there are {inputs.classes()} classes")
 
 
-def _gain_and_squash(scale: float, cap: float | None) -> tuple[float, float]:
+def gain_and_squash(scale: float, cap: float | None) -> tuple[float, float]:
     """cap·tanh(scale·z/cap) is gain·tanh(squash·z). With no cap, a squash of 0 stands for gain·z."""
     if cap is None:
         return float(scale), 0.0

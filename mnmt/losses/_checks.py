@@ -39,6 +39,21 @@ def check_teacher(name: str, student: Tensor, teacher: Tensor) -> None:
     check_device(f"teacher_{name}", teacher, name, student)
 
 
+def check_top_k(indices: Any, log_probs: Any, name: str, rows: Tensor) -> None:
+    """Of a teacher's best classes for each vector of `rows`, the argument of this name."""
+    classes = _dense("teacher_indices", indices)
+    if classes.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"teacher_indices must hold class indices as int64 or int32, got {classes.dtype}")
+    floats("teacher_log_probs", log_probs)
+    if classes.shape != log_probs.shape or classes.shape[:-1] != rows.shape[:-1]:
+        raise ValueError(
+            f"teacher_indices has shape {tuple(classes.shape)} and teacher_log_probs {tuple(log_probs.shape)}, but "
+            f"{name} of shape {tuple(rows.shape)} needs both to be {tuple(rows.shape[:-1])} followed by k"
+        )
+    check_device("teacher_indices", classes, name, rows)
+    check_device("teacher_log_probs", log_probs, name, rows)
+
+
 def check_same_vocabulary(name: str, student: int, teacher: int) -> None:
     """Of the number of classes in `NAME` and in `teacher_NAME`."""
     if teacher != student:

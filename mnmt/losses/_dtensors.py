@@ -17,6 +17,8 @@ from mnmt.losses import _options
 from mnmt.losses._inputs import Hidden, Inputs, Logits
 
 _LOGITS = ("logits", "paired_logits", "teacher_logits")
+#: A teacher's tensors that have no axis of classes.
+_OF_ROWS = ("teacher_hidden", "teacher_indices", "teacher_log_probs")
 #: Each parameter of an output layer, and the hidden states that it multiplies.
 _PARAMETERS = {
     "weight": "hidden",
@@ -86,7 +88,7 @@ def _splits(placement: Placement, name: str, tensor: Tensor) -> bool:
 def _as_teacher(name: str, teacher: Tensor, student: Any, group: "dist.ProcessGroup | None") -> Tensor:
     """Detached. Beside a student that is split, a plain teacher with all the classes is cut up in the same way."""
     teacher = teacher.detach()
-    if group is None or name == "teacher_hidden" or isinstance(teacher, DTensor) or not isinstance(student, DTensor):
+    if group is None or name in _OF_ROWS or isinstance(teacher, DTensor) or not isinstance(student, DTensor):
         return teacher
     axis = _class_axis(name, student)
     if teacher.dim() <= axis or teacher.shape[axis] != student.shape[axis]:

@@ -21,6 +21,8 @@ class Logits(NamedTuple):
     target: Tensor | None  # [...]
     paired_logits: Tensor | None = None
     teacher_logits: Tensor | None = None
+    teacher_indices: Tensor | None = None  # [..., k]
+    teacher_log_probs: Tensor | None = None
 
     def known_options(self) -> _options.Known:
         """The options that go with these inputs."""
@@ -45,6 +47,8 @@ class Logits(NamedTuple):
             teacher = _checks.floats("teacher_logits", self.teacher_logits, may_be_empty=is_slice)
             _checks.check_teacher("logits", self.logits, teacher)
             _checks.check_same_vocabulary("logits", self.classes(), teacher.shape[-1])
+        if second == "top_k":
+            _checks.check_top_k(self.teacher_indices, self.teacher_log_probs, *self.rows())
 
     def with_masked_class(self) -> "Logits":
         """With one more class, at −inf. The kernels need a column, and this one changes no result."""
@@ -52,9 +56,8 @@ class Logits(NamedTuple):
         def padded(logits: Tensor | None) -> Tensor | None:
             return None if logits is None else F.pad(logits, (0, 1), value=-math.inf)
 
-        return Logits(
+        return self._replace(
             logits=F.pad(self.logits, (0, 1), value=-math.inf),
-            target=self.target,
             paired_logits=padded(self.paired_logits),
             teacher_logits=padded(self.teacher_logits),
         )
@@ -71,6 +74,8 @@ class Hidden(NamedTuple):
     teacher_hidden: Tensor | None = None
     teacher_weight: Tensor | None = None
     teacher_bias: Tensor | None = None
+    teacher_indices: Tensor | None = None  # [..., k]
+    teacher_log_probs: Tensor | None = None
 
     def known_options(self) -> _options.Known:
         """The options that go with these inputs."""
@@ -97,6 +102,8 @@ class Hidden(NamedTuple):
             weight = _checks.output_layer("teacher_", teacher, self.teacher_weight, self.teacher_bias, is_slice)
             _checks.check_same_vocabulary("weight", self.classes(), weight.shape[0])
             self.teacher_precision()
+        if second == "top_k":
+            _checks.check_top_k(self.teacher_indices, self.teacher_log_probs, *self.rows())
 
     def precision(self) -> torch.dtype:
         """That of the products with `weight`."""

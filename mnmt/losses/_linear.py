@@ -121,6 +121,24 @@ def linear_distillation_loss(
     return _loss(inputs, lambda: _weights.distillation(alpha, temperature, beta, target is not None), options)
 
 
+def linear_top_k_distillation_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_indices: Tensor,
+    teacher_log_probs: Tensor,
+    target: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 0.5,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    **options: Unpack[LinearOptions],
+) -> LossResult:
+    """`top_k_distillation_loss` of the student's logits. It takes the options of `linear_cross_entropy`."""
+    inputs = Hidden(hidden, weight, bias, target, teacher_indices=teacher_indices, teacher_log_probs=teacher_log_probs)
+    return _loss(inputs, lambda: _weights.top_k_distillation(alpha, temperature, beta, target is not None), options)
+
+
 def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
     inputs, call = prepare(arguments, weigh, given)
     problem = _problem(inputs, call)
@@ -135,12 +153,12 @@ def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResu
 def _problem(inputs: Hidden, call: Call) -> Problem:
     options = call.options
     dtype = inputs.precision()
-    second = inputs.paired_hidden
+    second = inputs.paired_hidden if inputs.teacher_indices is None else inputs.teacher_log_probs
     teacher_dtype = inputs.teacher_precision()
     if teacher_dtype is not None:
         second = inputs.teacher_hidden
         teacher_dtype = _inputs.teacher_dtype(teacher_dtype, dtype)
-    detach_second = options.detach_paired or teacher_dtype is not None
+    detach_second = options.detach_paired or call.weights.second in ("teacher", "top_k")
     return Problem(
         a=inputs.hidden,
         b=_detached(second) if detach_second else _inputs.savable(second),
@@ -148,6 +166,7 @@ def _problem(inputs: Hidden, call: Call) -> Problem:
         bias=inputs.bias,
         teacher_weight=_detached(inputs.teacher_weight),
         teacher_bias=_detached(inputs.teacher_bias),
+        teacher_indices=_inputs.savable(inputs.teacher_indices),
         target=target_of(inputs),
         class_weight=options.class_weight,
         terms=call.terms(),

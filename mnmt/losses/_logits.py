@@ -111,6 +111,29 @@ def distillation_loss(
     return _loss(inputs, lambda: _weights.distillation(alpha, temperature, beta, target is not None), options)
 
 
+def top_k_distillation_loss(
+    logits: Tensor,
+    teacher_indices: Tensor,
+    teacher_log_probs: Tensor,
+    target: Tensor | None = None,
+    *,
+    alpha: float = 0.5,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    **options: Unpack[LogitsOptions],
+) -> LossResult:
+    """`distillation_loss`, with D over k + 1 bins: the teacher's k best classes, and each model's remaining mass.
+
+    Args:
+        teacher_indices: [..., k], each class at most once in a row. −1 is an unused slot.
+        teacher_log_probs: [..., k], from the teacher's softmax over its whole vocabulary, at this `temperature`.
+
+    It takes the options of `cross_entropy`.
+    """
+    inputs = Logits(logits, target, teacher_indices=teacher_indices, teacher_log_probs=teacher_log_probs)
+    return _loss(inputs, lambda: _weights.top_k_distillation(alpha, temperature, beta, target is not None), options)
+
+
 def _loss(inputs: Logits, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
     signature = signature_of(inputs, weigh, given)
     known = None if signature is None else _known.get(signature)
@@ -127,8 +150,7 @@ def _loss(inputs: Logits, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
     call, plan, reduction = known
     options = call.options
     target = target_of(inputs)
-    second = _second_logits(inputs)
-    loss, saved = reduced_loss(inputs.logits, second, target, options.class_weight, plan, reduction, options.inplace)
+    loss, saved = reduced_loss(*_tensors(inputs, target, call), plan, reduction, options.inplace)
     return _reduction.finish(loss, reduction, saved, target, call)
 
 
@@ -148,15 +170,23 @@ def _by_operator(inputs: Logits, call: Call) -> LossResult:
     """For whatever traces the call. It is never in place, since a compiled graph plans its own memory."""
     options = call.options
     target = target_of(inputs)
-    tensors = (inputs.logits, _second_logits(inputs), target, options.class_weight)
     settings = (list(call.terms()), options.ignore_index, call.stats(), options.backend, call.group)
-    losses, saved = row_losses(*tensors, *settings)
+    losses, saved = row_losses(*_tensors(inputs, target, call), *settings)
     if options.reduction == "none":
         return _reduction.finish(losses, "none", saved, target, call)
     return _reduction.finish(losses.sum(), "sum", saved, target, call)
 
 
+def _tensors(
+    inputs: Logits, target: Tensor, call: Call
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None]:
+    indices = _inputs.savable(inputs.teacher_indices)
+    return inputs.logits, _second_logits(inputs), target, call.options.class_weight, indices
+
+
 def _second_logits(inputs: Logits) -> Tensor | None:
+    if inputs.teacher_log_probs is not None:
+        return _inputs.savable(inputs.teacher_log_probs.detach())
     teacher = inputs.teacher_logits
     if teacher is None:
         return _inputs.savable(inputs.paired_logits)

@@ -69,8 +69,10 @@ class _WeightedLoss(_Loss):
 
 
 class _TeacherLoss(_Loss):
+    _weigh = staticmethod(_weights.distillation)
+
     def __init__(self, alpha: float, temperature: float, beta: float, options: Mapping[str, Any]) -> None:
-        super().__init__(_weights.distillation(alpha, temperature, beta), options)
+        super().__init__(self._weigh(alpha, temperature, beta), options)
         self.alpha = alpha
         self.temperature = temperature
         self.beta = beta
@@ -146,6 +148,29 @@ class DistillationLoss(_TeacherLoss):
         normalizer: float | Tensor | None = None,
     ) -> LossResult:
         return self._call(logits, teacher_logits, target, normalizer=normalizer)
+
+
+class TopKDistillationLoss(_TeacherLoss):
+    """`top_k_distillation_loss` as a module."""
+
+    _function = staticmethod(_logits.top_k_distillation_loss)
+    _weigh = staticmethod(_weights.top_k_distillation)
+
+    def __init__(
+        self, *, alpha: float = 0.5, temperature: float = 1.0, beta: float = 0.0, **options: Unpack[LogitsOptions]
+    ) -> None:
+        super().__init__(alpha, temperature, beta, options)
+
+    def forward(
+        self,
+        logits: Tensor,
+        teacher_indices: Tensor,
+        teacher_log_probs: Tensor,
+        target: Tensor | None = None,
+        *,
+        normalizer: float | Tensor | None = None,
+    ) -> LossResult:
+        return self._call(logits, teacher_indices, teacher_log_probs, target, normalizer=normalizer)
 
 
 class LinearCrossEntropyLoss(_Loss):
@@ -244,3 +269,30 @@ class LinearDistillationLoss(_TeacherLoss):
     ) -> LossResult:
         tensors = (hidden, weight, teacher_hidden, teacher_weight, target)
         return self._call(*tensors, bias=bias, teacher_bias=teacher_bias, normalizer=normalizer)
+
+
+class LinearTopKDistillationLoss(_TeacherLoss):
+    """`linear_top_k_distillation_loss` as a module."""
+
+    _function = staticmethod(_linear.linear_top_k_distillation_loss)
+    _weigh = staticmethod(_weights.top_k_distillation)
+    _known = _options.LINEAR_OPTIONS
+
+    def __init__(
+        self, *, alpha: float = 0.5, temperature: float = 1.0, beta: float = 0.0, **options: Unpack[LinearOptions]
+    ) -> None:
+        super().__init__(alpha, temperature, beta, options)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        teacher_indices: Tensor,
+        teacher_log_probs: Tensor,
+        target: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+    ) -> LossResult:
+        tensors = (hidden, weight, teacher_indices, teacher_log_probs, target)
+        return self._call(*tensors, bias=bias, normalizer=normalizer)

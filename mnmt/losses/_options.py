@@ -68,11 +68,13 @@ Known = Mapping[str | None, Sequence[str]]
 LOGITS_OPTIONS: Known = {
     None: tuple(LogitsOptions.__annotations__),
     "paired": tuple(LogitsOptions.__annotations__),
+    "top_k": tuple(LogitsOptions.__annotations__),
     "teacher": tuple(DistillationOptions.__annotations__),
 }
 LINEAR_OPTIONS: Known = {
     None: tuple(LinearOptions.__annotations__),
     "paired": tuple(PairedLinearOptions.__annotations__),
+    "top_k": tuple(LinearOptions.__annotations__),
     "teacher": tuple(LinearDistillationOptions.__annotations__),
 }
 

@@ -15,6 +15,7 @@ from mnmt.losses._call import Call, Weigh
 from mnmt.losses._inputs import Hidden, Inputs, Logits
 from mnmt_kernels.loss import backends, shards
 from mnmt_kernels.loss.plan import check_targets
+from mnmt_kernels.loss.top_k import UNUSED, check_indices
 
 _IGNORED = -1  # a slice's target for a row that is ignored. The caller's ignore_index may be one of its columns
 _NOT_COMPARED_AS_GIVEN = ("normalizer", "class_weight", "vocab_group", "backend", "inplace", "memory_budget")
@@ -53,18 +54,18 @@ def prepare(inputs: Inputs, weigh: Weigh, given: Mapping[str, Any]) -> tuple[Inp
         raise
     reports = _exchange(own, group)
     _compare(reports)
-    target, call = _for_slice(_call.target_of(inputs), call, [report.classes for report in reports], group)
-    inputs = inputs._replace(target=target)
+    inputs, call = _for_slice(inputs, call, [report.classes for report in reports], group)
     return inputs if inputs.classes() else inputs.with_masked_class(), call
 
 
 def _report(inputs: Logits | Hidden, call: Call) -> _Report:
     options = call.options
-    target = _call.target_of(inputs).cpu().contiguous().numpy()
+    target = _call.target_of(inputs)
     trained = [name for name, x in inputs._asdict().items() if isinstance(x, Tensor) and x.requires_grad]
     common = {
         "the shape of the rows": tuple(target.shape),
-        "target's checksum": zlib.crc32(target.tobytes()) if call.has_target else None,
+        "target's checksum": _checksum(target) if call.has_target else None,
+        "teacher_indices' checksum": None if inputs.teacher_indices is None else _checksum(inputs.teacher_indices),
         "the loss's weights": call.weights,
         "the inputs that require a gradient": trained if torch.is_grad_enabled() else [],
         "normalizer": None if options.normalizer is None else float(options.normalizer),
@@ -85,6 +86,10 @@ def _report(inputs: Logits | Hidden, call: Call) -> _Report:
         common={name: str(value) for name, value in common.items()},
         row_sums=row_sums,
     )
+
+
+def _checksum(classes: Tensor) -> int:
+    return zlib.crc32(classes.long().cpu().contiguous().numpy().tobytes())
 
 
 def _exchange(own: _Report, group: dist.ProcessGroup) -> list[_Report]:
@@ -132,8 +137,9 @@ def _differ(sums: Sequence[float], other_sums: Sequence[float]) -> bool:
     return math.dist(sums, other_sums) > 0.05 * math.hypot(*sums)
 
 
-def _for_slice(whole: Tensor, call: Call, classes: list[int], group: dist.ProcessGroup) -> tuple[Tensor, Call]:
-    """The `whole` targets and the call in terms of this rank's columns, given every rank's number of classes."""
+def _for_slice(inputs: Inputs, call: Call, classes: list[int], group: dist.ProcessGroup) -> tuple[Inputs, Call]:
+    """The inputs' classes and the call in terms of this rank's columns, given every rank's number of classes."""
+    whole = _call.target_of(inputs)
     options = call.options
     vocab = sum(classes)
     first = sum(classes[: group.rank()])
@@ -141,9 +147,15 @@ def _for_slice(whole: Tensor, call: Call, classes: list[int], group: dist.Proces
     columns = max(own, 1)  # an empty slice gets one masked class
     check_targets(whole.cpu(), vocab, options.ignore_index)
 
-    # As `Work.SLICED` has it, a target in another slice is one past the last column.
-    column = whole - first
-    target = column.where((column >= 0) & (column < own), columns)
+    def column_of(index: Tensor) -> Tensor:
+        """As `Work.SLICED` has it, a class in another slice is one past the last column."""
+        return (index - first).where((index >= first) & (index < first + own), columns)
+
+    indices = inputs.teacher_indices
+    if indices is not None:
+        check_indices(indices.cpu(), whole.cpu(), vocab, options.ignore_index)
+        indices = column_of(indices).masked_fill(indices == UNUSED, UNUSED)
+    target = column_of(whole)
     if options.ignore_index is not None:
         target = target.masked_fill(whole == options.ignore_index, _IGNORED)
         options = options._replace(ignore_index=_IGNORED)
@@ -153,4 +165,5 @@ def _for_slice(whole: Tensor, call: Call, classes: list[int], group: dist.Proces
         if len(class_weight) == vocab:
             class_weight = class_weight[first : first + own]
         options = options._replace(class_weight=class_weight if own else class_weight.new_zeros(1))
-    return target, call._replace(options=options, vocab=vocab, share=own / vocab, group=shards.name_of(group))
+    call = call._replace(options=options, vocab=vocab, share=own / vocab, group=shards.name_of(group))
+    return inputs._replace(target=target, teacher_indices=indices), call

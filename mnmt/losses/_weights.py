@@ -17,7 +17,7 @@ class Divergences(NamedTuple):
 class Weights(NamedTuple):
     """loss = w0·CE(p) + w1·CE(q) + the `trained` divergences."""
 
-    second: Literal["paired", "teacher"] | None  # what q is, which is also how its arguments' names begin
+    second: Literal["paired", "teacher", "top_k"] | None  # q: another pass, a teacher, or a teacher's best classes
     w0: float
     w1: float = 0.0
     trained: Divergences = Divergences()
@@ -71,6 +71,11 @@ def distillation(alpha: float, temperature: float, beta: float, has_target: bool
         beta=beta if beta < 1 else 0.0,
         temperature=temperature,
     )
+
+
+def top_k_distillation(alpha: float, temperature: float, beta: float, has_target: bool = True) -> Weights:
+    """`distillation`, from a teacher's best classes."""
+    return distillation(alpha, temperature, beta, has_target)._replace(second="top_k")
 
 
 def _chosen_by(beta: float, weight: float) -> Divergences:

@@ -59,7 +59,7 @@ def test_the_transformers_page(capsys):
         if trainer is not None:
             trained.append(type(trainer).__name__)
             assert all(0 < trainer.state.log_history[0][name] < math.inf for name in ("loss", "ce", "kl"))
-    assert trained == ["DistillationTrainer", "CrossConSTTrainer", "CrossConSTTrainer", "RDropTrainer"]
+    assert trained == [*2 * ["DistillationTrainer"], "CrossConSTTrainer", "CrossConSTTrainer", "RDropTrainer"]
     assert re.search(r"^ce \d\.\d+, kl \d\.\d+$", capsys.readouterr().out, flags=re.MULTILINE)
 
 

@@ -73,3 +73,9 @@ def test_onednn_gives_the_exact_activation(name, activation):
     wanted = activation(F.linear(x.double(), weight.double(), bias.double()))
     actual = torch_private.onednn_linear(x, weight, bias, name)
     torch.testing.assert_close(actual.double(), wanted, atol=1e-5, rtol=0)  # GELU by tanh is off by 5e-4
+
+
+def test_an_assertion_on_the_device_gives_its_message():
+    torch_private.assert_on_device(torch.tensor(True), "it holds")
+    with pytest.raises(RuntimeError, match="it fails"):
+        torch_private.assert_on_device(torch.tensor(False), "it fails")

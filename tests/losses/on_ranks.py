@@ -21,7 +21,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from mnmt import losses
-from oracle import ALL_TERMS, assert_near, make_batch, run, textbook, textbook_distillation
+from oracle import ALL_TERMS, assert_near, best_classes, make_batch, run, textbook, textbook_distillation
 
 VOCAB = 53
 SPLITS = {2: [(17, 36), (53, 0)], 3: [(30, 1, 22), (0, 13, 40)]}
@@ -59,6 +59,24 @@ def sliced_logits(sizes, backend):
         assert_same(
             [x.grad for x in sliced if x.grad is not None], [x.grad[..., part] for x in whole if x.grad is not None]
         )
+
+
+def a_teachers_best_classes(sizes, backend):
+    a, b, target = make_batch((5, VOCAB))
+    indices, log_probs = best_classes(b, 6, 2.0)
+    indices[0, 1] = -1
+    target[2] = indices[2, 0]
+    part = own(sizes)
+
+    def loss(logits, target, **options):
+        return losses.top_k_distillation_loss(logits, indices, log_probs, target, beta=0.4, temperature=2, **options)
+
+    wanted, gradient = run(loss, [a], target, **CAPPED)
+    options = {"vocab_group": dist.group.WORLD, "backend": backend, **CAPPED}
+    assert_same(run(loss, [a[:, part]], target, **options), [wanted, gradient[:, part]])
+    indices[0, 0] = VOCAB
+    with pytest.raises(IndexError, match=rf"teacher_indices\[0\] holds {VOCAB}"):
+        loss(a[:, part], target, **options)
 
 
 def class_weights_whole_or_sliced(sizes, backend):
@@ -99,6 +117,7 @@ def sliced_layers(sizes, backend):
     bias = torch.randn(VOCAB)
     teacher_hidden = torch.randn(9, 12)
     teacher_weight = torch.randn(VOCAB, 12)
+    top = losses.linear_top_k(teacher_hidden / 3, teacher_weight, 5)
 
     def results(part, **options):
         def paired(a, b, weight, bias, target):
@@ -108,8 +127,12 @@ def sliced_layers(sizes, backend):
             tensors = (a, weight, teacher_hidden, teacher_weight[part], target)
             return losses.linear_distillation_loss(*tensors, bias=bias, beta=0.5, temperature=2, **options)
 
+        def from_the_best(a, weight, bias, target):
+            return losses.linear_top_k_distillation_loss(a, weight, *top, target, bias=bias, **options)
+
         layer = [weight[part], bias[part]]
-        return run(paired, [a, b, *layer], target, torch.arange(9)), run(distilled, [a, *layer], target)
+        with_teachers = [run(loss, [a, *layer], target) for loss in (distilled, from_the_best)]
+        return run(paired, [a, b, *layer], target, torch.arange(9)), *with_teachers
 
     part = own(sizes)
     budget = (15_000 if backend == "torch" else 2000) * (1 + dist.get_rank())  # which would give other chunks
@@ -322,6 +345,7 @@ def main(folder):
         for sizes in SPLITS[ranks]:
             for backend in ("cpu", "torch"):
                 sliced_logits(sizes, backend)
+                a_teachers_best_classes(sizes, backend)
                 class_weights_whole_or_sliced(sizes, backend)
                 a_slice_that_is_all_masked_and_rows_far_apart(sizes, backend)
                 sliced_layers(sizes, backend)

@@ -309,6 +309,7 @@ def test_opcheck(backend, summed):
         *tensors,
         teacher_weight=None,
         teacher_bias=None,
+        teacher_indices=None,
         target=target,
         class_weight=None,
         terms=Terms(1.0, 0.5, 0.25, 0.1, 0.1),

@@ -22,9 +22,9 @@ def test_opcheck(backend, work):
     trains_b = bool(work & Work.KL_AB)
     b = b if work else None
     class_weight = None if work else torch.rand(21, device=backend.device)
-    settings = (target, class_weight, terms, -100, Work.STATS, backend.name, None)
+    settings = (target, class_weight, None, terms, -100, Work.STATS, backend.name, None)
     losses, saved = row_losses(a, b, *settings)
-    backward = (a, True, trains_b, b, target, class_weight, saved, torch.rand_like(losses), terms, backend.name)
+    backward = (a, True, trains_b, b, target, class_weight, None, saved, torch.rand_like(losses), terms, backend.name)
     assert set(torch.library.opcheck(row_gradients.registered, backward).values()) == {"SUCCESS"}
     forward = (a.requires_grad_(), b.requires_grad_() if trains_b else b, *settings)
     assert set(torch.library.opcheck(row_losses.registered, forward).values()) == {"SUCCESS"}

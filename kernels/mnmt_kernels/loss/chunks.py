@@ -8,12 +8,11 @@ import math
 import torch
 from torch import Tensor
 
-from mnmt_kernels.loss import backends, reference, shards
+from mnmt_kernels.loss import backends, reference, shards, top_k
 from mnmt_kernels.loss.output_layer import OutputLayer
-from mnmt_kernels.loss.passes import Passes
-from mnmt_kernels.loss.plan import Plan, check_targets
+from mnmt_kernels.loss.plan import Plan
 from mnmt_kernels.loss.problem import Gradients, Needs, Problem, empty_gradients
-from mnmt_kernels.loss.terms import Variant, Work, Writes, empty_results, loss_dtype
+from mnmt_kernels.loss.terms import Top, Variant, Work, Writes, empty_results, loss_dtype
 from mnmt_kernels.matmul import products
 
 # On a CPU, a chunk of this many rows already dwarfs the weight, and a larger one would only leave the cache.
@@ -50,9 +49,14 @@ def default_budget(weight: Tensor, teacher_weight: Tensor | None = None) -> int:
 
 def run(problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: int = 0) -> Result:
     """Each row's loss, and the gradients of their sum, weighted by `upstream` [rows] if there is one."""
-    device = problem.a.device.type
-    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext():
+    with without_autocast(problem.a.device):
         return _Pass(problem, needs, stats).run(upstream)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """The products' dtype is settled by now. Entering a real context would cost a small call too much."""
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _matrix(hidden: Tensor) -> Tensor:
@@ -84,7 +88,9 @@ class _Pass:
         self.problem = problem
         self.needs = needs
         has = {"has_pair": problem.b is not None, "weighted": problem.class_weight is not None}
-        self.plan = Plan(problem.terms, problem.backend, **has, stats=stats, group=problem.group)
+        self.plan = Plan(
+            problem.terms, problem.backend, **has, stats=stats, ignore_index=problem.ignore_index, group=problem.group
+        )
         self.work = self.plan.work
         self.budget = problem.budget or default_budget(problem.weight, problem.teacher_weight)
         self.layer = OutputLayer(problem.weight, problem.bias, problem.dtype, self.budget)
@@ -92,7 +98,10 @@ class _Pass:
         # The sides that go through `layer` are numbered 0 and 1. A chunk stacks them, so each product serves both.
         self.sides = [_matrix(problem.a)]  # each [rows, D]
         self.teacher = None
-        if problem.b is not None and self.work & Work.PAIRED:
+        self.top = None
+        if problem.b is not None and problem.teacher_indices is not None:
+            self.top = Top.of(problem.teacher_indices, problem.b)
+        elif problem.b is not None and self.work & Work.PAIRED:
             if problem.teacher_weight is None:
                 self.sides.append(_matrix(problem.b))
             else:
@@ -108,9 +117,9 @@ class _Pass:
 
         vocab = problem.weight.shape[0]
         variant = Variant(vocab, self.work, self.writes, dtype_b=self.teacher.layer.dtype if self.teacher else None)
-        self.kernels = backends.choose_checked(problem.backend, problem.a.device, self.layer.dtype, variant)
-        self.passes = Passes(self.kernels, problem.ignore_index, problem.group)
-        check_targets(problem.target, vocab, problem.ignore_index, self.work)
+        self.passes = self.plan.passes(problem.a.device, self.layer.dtype, variant, bool(self.top), owns_logits=True)
+        self.kernels = backends.choose_checked(problem.backend, problem.a.device, self.layer.dtype)
+        self.plan.check_classes(problem.target, problem.teacher_indices, vocab)
         self.gradients = empty_gradients(problem, needs)
 
     def run(self, upstream: Tensor | None) -> Result:
@@ -209,6 +218,8 @@ class _Pass:
         elif self.teacher:
             paired = self.teacher.logits(index)
         rows = self.plan.rows(of(logits, [0]), paired, target, self.problem.class_weight, self.work)
+        if self.top:
+            rows = rows._replace(top=Top(*(_at(part, index) for part in self.top)))
         if self.writes is None:
             self.passes.forward(rows, losses, saved)
             return
@@ -275,6 +286,8 @@ class _Pass:
         if self.teacher:
             total += products.padded(vocab) * self.teacher.layer.dtype.itemsize
             total += 2 * self.teacher.hidden.shape[1] * wide
+        if self.top:
+            total += top_k.BYTES_PER_SLOT * self.top.indices.shape[1]
         if self.kernels is reference:
             total += reference.temporaries(self.work) * vocab * wide
         return total

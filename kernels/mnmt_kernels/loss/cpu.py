@@ -29,7 +29,7 @@ def fused(rows: Rows, ignore_index: int | None, upstream: Tensor, loss: Tensor, 
 
 
 def _problem(rows: Rows) -> _native.Problem:
-    a, b, target, terms, work, class_weight = rows
+    a, b, target, terms, work, class_weight, _ = rows
     isa, threads = machine()
     shape = (1, *a.shape)[-3:]
     return _native.Problem(

@@ -18,11 +18,18 @@ from mnmt_kernels.torch_private import is_batched_gradient
 
 
 def reduced_loss(
-    a: Tensor, b: Tensor | None, target: Tensor, class_weight: Tensor | None, plan: Plan, reduction: str, inplace: bool
+    a: Tensor,
+    b: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    indices: Tensor | None,
+    plan: Plan,
+    reduction: str,
+    inplace: bool,
 ) -> tuple[Tensor, Tensor]:
     """`row_losses` and its reduction, for tensors that are `is_plain_eager`. "mean" is over the counted rows."""
     saved = empty_saved(target.numel(), a)
-    return _apply(a, b, (target, class_weight, saved, plan, reduction, inplace)), saved
+    return _apply(a, b, (target, class_weight, indices, saved, plan, reduction, inplace)), saved
 
 
 class _ReducedLoss(torch.autograd.Function):
@@ -30,9 +37,9 @@ class _ReducedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor | None, others: tuple[Any, ...]) -> Tensor:
-        target, class_weight, saved, plan, reduction, inplace = others
-        loss, counted = plan.forward(a, b, target, class_weight, saved)
-        _keep(ctx, plan, inplace, a, b, target, class_weight, saved)
+        target, class_weight, indices, saved, plan, reduction, inplace = others
+        loss, counted = plan.forward(a, b, target, class_weight, indices, saved)
+        _keep(ctx, plan, inplace, a, b, target, class_weight, indices, saved)
         if reduction == "none":
             ctx.reduced = None
             return loss
@@ -76,13 +83,13 @@ def _is_plain(upstream: Tensor) -> bool:
 
 def _gradients(ctx: Any, upstream: Tensor, is_plain: bool) -> tuple[Tensor | None, Tensor | None]:
     """Of a and b, from an `upstream` [rows]."""
-    a, b, target, class_weight, saved = ctx.saved_tensors
+    a, b, target, class_weight, indices, saved = ctx.saved_tensors
     plan = ctx.plan
     need_a, wants_b = ctx.needs_input_grad[:2]
     need_b = wants_b and bool(plan.trained & Work.PAIRED)
 
     if is_plain:
-        rows = plan.rows(a, b, target, class_weight, plan.trained)
+        rows = plan.rows(a, b, target, class_weight, plan.trained, indices)
         # Saved-tensor hooks (activation checkpointing, offloading) hand back another tensor, and autograd checks no
         # version on those: it could not tell another op that its saved logits are gone.
         inplace = ctx.overwritable is not None and ctx.overwritable() is a and target.numel() > 0
@@ -93,7 +100,19 @@ def _gradients(ctx: Any, upstream: Tensor, is_plain: bool) -> tuple[Tensor | Non
         if inplace or rows.a is not a:
             grad_a, grad_b = (None if x is None else x.detach().view(a.shape) for x in (grad_a, grad_b))
     else:
-        arguments = (a, need_a, need_b, b, target, class_weight, saved, upstream, list(plan.terms), plan.backend)
+        arguments = (
+            a,
+            need_a,
+            need_b,
+            b,
+            target,
+            class_weight,
+            indices,
+            saved,
+            upstream,
+            list(plan.terms),
+            plan.backend,
+        )
         grad_a, grad_b = row_gradients.registered(*arguments)
 
     if not need_b:  # with alpha = 0 the pair stays in the graph, as it would in a loss written by hand
@@ -106,17 +125,21 @@ def _loss_rows(
     b: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
+    indices: Tensor | None,
     terms: list[float],
     ignore_index: int | None,
     stats: int,
     backend: str,
     group: str | None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss [rows] and the `Saved` columns [rows, WIDTH] of logits [..., V] with an int64 target [...]."""
+    """The loss [rows] and the `Saved` columns [rows, WIDTH] of logits [..., V] with an int64 target [...].
+
+    With `indices` [..., k], `b` is a teacher's log-probabilities of those classes.
+    """
     has = {"has_pair": b is not None, "weighted": class_weight is not None}
     plan = Plan(terms, backend, **has, stats=stats, ignore_index=ignore_index, group=group)
     saved = empty_saved(target.numel(), a)
-    loss, _ = plan.forward(a, b, target, class_weight, saved)
+    loss, _ = plan.forward(a, b, target, class_weight, indices, saved)
     return loss, saved
 
 
@@ -125,12 +148,12 @@ def _empty_losses(a: Tensor, b: Tensor | None, target: Tensor, *_: Any) -> tuple
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    a, b, target, class_weight, terms, _ignore_index, _stats, backend, _group = inputs
+    a, b, target, class_weight, indices, terms, _ignore_index, _stats, backend, _group = inputs
     _, saved = output
     ctx.mark_non_differentiable(saved)
     ctx.set_materialize_grads(False)
     plan = Plan(terms, backend, has_pair=b is not None, weighted=class_weight is not None)
-    _keep(ctx, plan, False, a, b, target, class_weight, saved)
+    _keep(ctx, plan, False, a, b, target, class_weight, indices, saved)
 
 
 def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -145,6 +168,7 @@ def _loss_rows_backward(
     b: Tensor | None,
     target: Tensor,
     class_weight: Tensor | None,
+    indices: Tensor | None,
     saved: Tensor,
     upstream: Tensor,
     terms: list[float],
@@ -152,7 +176,8 @@ def _loss_rows_backward(
 ) -> tuple[Tensor, Tensor]:
     """Contiguous gradients for a and b. One that is not needed comes back empty."""
     plan = Plan(terms, backend, has_pair=b is not None, weighted=class_weight is not None)
-    gradients = plan.gradients(plan.rows(a, b, target, class_weight, plan.trained), saved, upstream, need_a, need_b)
+    rows = plan.rows(a, b, target, class_weight, plan.trained, indices)
+    gradients = plan.gradients(rows, saved, upstream, need_a, need_b)
     grad_a, grad_b = (a.new_empty(0) if gradient is None else gradient.view(a.shape) for gradient in gradients)
     return grad_a, grad_b
 

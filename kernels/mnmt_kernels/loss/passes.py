@@ -60,6 +60,12 @@ class Passes(NamedTuple):
                 shards.add_up(self.group, saved[:, Saved.KL_AM : Saved.KL_BM + 1])
         loss.copy_(reference.loss_of(saved, rows.terms))
 
+    def backward(
+        self, rows: Rows, saved: Tensor, upstream: Tensor, grad_a: Tensor | None, grad_b: Tensor | None
+    ) -> None:
+        """It exchanges nothing."""
+        self.kernels.backward(rows, saved, upstream, grad_a, grad_b)
+
     def forward_and_backward(self, rows: Rows, upstream: Tensor, loss: Tensor, saved: Tensor, writes: Writes) -> None:
         """`forward`, and the gradients written over the logits."""
         if self._takes_one_pass(rows):
@@ -68,7 +74,7 @@ class Passes(NamedTuple):
         self.forward(rows, loss, saved)
         grad_a = rows.a if writes.a else None
         grad_b = rows.b if writes.b else None
-        self.kernels.backward(rows.for_gradient(), saved, upstream, grad_a, grad_b)
+        self.backward(rows.for_gradient(), saved, upstream, grad_a, grad_b)
 
     def _takes_one_pass(self, rows: Rows) -> bool:
         return self.group is None and not rows.work & Work.MIXED

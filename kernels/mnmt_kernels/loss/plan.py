@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mnmt_kernels.loss import backends, layout
 from mnmt_kernels.loss.passes import Backend, Passes
-from mnmt_kernels.loss.terms import Rows, Terms, Variant, Work, loss_dtype
+from mnmt_kernels.loss.terms import Rows, Terms, Top, Variant, Work, loss_dtype
+from mnmt_kernels.loss.top_k import TopKPasses, check_indices
 
 #: Up to this many numbers on the host, Python's own arithmetic is quicker than one call of numpy's or torch's.
 FEW = 128
@@ -36,29 +37,71 @@ class Plan:
         self.ignore_index = ignore_index
         self.group = group
 
-    def rows(self, a: Tensor, b: Tensor | None, target: Tensor, class_weight: Tensor | None, work: int) -> Rows:
-        """Logits [..., V] and their targets, in the form that backends take. `b` is dropped if nothing reads it."""
+    def rows(
+        self,
+        a: Tensor,
+        b: Tensor | None,
+        target: Tensor,
+        class_weight: Tensor | None,
+        work: int,
+        indices: Tensor | None = None,
+    ) -> Rows:
+        """Logits [..., V] and their targets, in the form that backends take. `b` is dropped if nothing reads it.
+
+        With `indices` [..., k], `b` is a teacher's log-probabilities of those classes.
+        """
+        top = None
+        if indices is not None and b is not None:
+            top = Top.of(indices, b)
+            b = None
         b = layout.as_rows(b) if b is not None and work & Work.PAIRED else None
         if class_weight is not None:
             class_weight = class_weight.to(loss_dtype(a.dtype)).contiguous()
         if target.ndim != 1:
             target = target.flatten()
-        return Rows(layout.as_rows(a), b, target.contiguous(), self.terms, work, class_weight)
+        return Rows(layout.as_rows(a), b, target.contiguous(), self.terms, work, class_weight, top)
 
     def forward(
-        self, a: Tensor, b: Tensor | None, target: Tensor, class_weight: Tensor | None, saved: Tensor
+        self,
+        a: Tensor,
+        b: Tensor | None,
+        target: Tensor,
+        class_weight: Tensor | None,
+        indices: Tensor | None,
+        saved: Tensor,
     ) -> tuple[Tensor, int | None]:
         """Fills `saved` [rows, Saved.WIDTH]. Returns the loss [rows], and the counted rows if the host knows them."""
-        rows = self.rows(a, b, target, class_weight, self.work)
+        rows = self.rows(a, b, target, class_weight, self.work, indices)
         vocab = a.shape[-1]
-        variant = Variant(vocab, self.work, None, None if b is None else b.dtype)
-        kernels = backends.choose_checked(self.backend, a.device, a.dtype, variant)
-        counted = check_targets(target, vocab, self.ignore_index, self.work)
+        passes = self.passes(
+            a.device, a.dtype, Variant(vocab, self.work, None, None if b is None else b.dtype), indices is not None
+        )
+        counted = self.check_classes(target, indices, vocab)
         count = target.numel()
         loss = saved.new_empty(count)
         if count:
-            Passes(kernels, self.ignore_index, self.group).forward(rows, loss, saved)
+            passes.forward(rows, loss, saved)
         return loss, counted if self.group is None else None  # so that all ranks take their mean alike
+
+    def passes(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        variant: Variant | None,
+        has_top: bool,
+        owns_logits: bool = False,
+    ) -> Passes | TopKPasses:
+        """What computes such rows."""
+        if has_top:
+            return TopKPasses(self.backend, self.ignore_index, self.group, owns_logits)
+        return Passes(backends.choose_checked(self.backend, device, dtype, variant), self.ignore_index, self.group)
+
+    def check_classes(self, target: Tensor, indices: Tensor | None, vocab: int) -> int | None:
+        """`check_targets`, and the same for a teacher's `indices`. Those of a slice were checked while whole."""
+        counted = check_targets(target, vocab, self.ignore_index, self.work)
+        if indices is not None and self.group is None:
+            check_indices(indices, target, vocab, self.ignore_index)
+        return counted
 
     def gradients(
         self, rows: Rows, saved: Tensor, upstream: Tensor, need_a: bool, need_b: bool, inplace: bool = False
@@ -73,7 +116,8 @@ class Plan:
             grad_a = _fresh(a, kernels) if need_a else None
             grad_b = _fresh(a, kernels) if need_b else None
         if rows.target.numel():
-            kernels.backward(rows, saved.contiguous(), upstream.contiguous(), grad_a, grad_b)
+            passes = self.passes(a.device, a.dtype, None, rows.top is not None)
+            passes.backward(rows, saved.contiguous(), upstream.contiguous(), grad_a, grad_b)
         return grad_a, grad_b
 
 

@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     bias: Tensor | None
     teacher_weight: Tensor | None  # [V, b's width]
     teacher_bias: Tensor | None
+    teacher_indices: Tensor | None  # [..., k]. With them, b is the teacher's log-probabilities of those classes
     target: Tensor  # [...]
     class_weight: Tensor | None
     terms: Terms
@@ -43,9 +44,10 @@ class Problem(NamedTuple):
 
 #: `Problem`'s fields, as an operator's schema.
 SCHEMA = (
-    "Tensor a, Tensor? b, Tensor weight, Tensor? bias, Tensor? teacher_weight, Tensor? teacher_bias, Tensor target, "
-    "Tensor? class_weight, float[] terms, SymInt? ignore_index, bool drop_ignored, bool detach_b, ScalarType dtype, "
-    "ScalarType? teacher_dtype, SymInt? budget, str backend, str? group"
+    "Tensor a, Tensor? b, Tensor weight, Tensor? bias, Tensor? teacher_weight, Tensor? teacher_bias, "
+    "Tensor? teacher_indices, Tensor target, Tensor? class_weight, float[] terms, SymInt? ignore_index, "
+    "bool drop_ignored, bool detach_b, ScalarType dtype, ScalarType? teacher_dtype, SymInt? budget, "
+    "str backend, str? group"
 )
 TENSORS = SCHEMA.count("Tensor")  # which come first
 

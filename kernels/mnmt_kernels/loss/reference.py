@@ -58,7 +58,7 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
     saved.zero_()
     column = saved.T
 
-    a = _squashed(rows.a, terms.squash_a, saved.dtype)
+    a = squashed(rows.a, terms.squash_a, saved.dtype)
     log_p = _log_softmax(a, terms.gain_a, column[Saved.MAX_A], column[Saved.LOG_SUM_A])
     column[Saved.MASS] = target.mass()
     column[Saved.NLL] = target.nll(log_p)
@@ -72,7 +72,7 @@ def forward(rows: Rows, ignore_index: int | None, loss: Tensor, saved: Tensor) -
     if rows.work & Work.TEMPERED:
         log_p = _log_softmax(a, terms.soften * terms.gain_a, column[Saved.MAX_A], column[Saved.SOFT_LOG_SUM_A])
     if rows.b is not None:
-        b = _squashed(rows.b, terms.squash_b, saved.dtype)
+        b = squashed(rows.b, terms.squash_b, saved.dtype)
         log_q = _log_softmax(b, terms.gain_b, column[Saved.MAX_B], column[Saved.LOG_SUM_B])
         column[Saved.CE_B] = target.cross_entropy(log_q, smoothed=bool(rows.work & Work.SMOOTH_B))
         if rows.work & Work.KL_AB:
@@ -198,7 +198,7 @@ class _Target:
         return s if self.class_weight is None else s.mul_(self.class_weight)
 
 
-def _squashed(logits: Tensor, squash: float, dtype: torch.dtype) -> Tensor:
+def squashed(logits: Tensor, squash: float, dtype: torch.dtype) -> Tensor:
     """[rows, V]. An infinite logit stays as it is: a masked class stays masked, and an overflow is still seen."""
     wide = logits.flatten(0, -2).to(dtype)
     return (squash * wide).tanh().where(wide.isfinite(), wide) if squash else wide
@@ -217,7 +217,7 @@ def _sides(rows: Rows, saved: Tensor) -> tuple[_Side, _Side]:
     terms = rows.terms
     column = saved.T.unsqueeze(2)
 
-    a = _squashed(rows.a, terms.squash_a, saved.dtype)
+    a = squashed(rows.a, terms.squash_a, saved.dtype)
     x = (a - column[Saved.MAX_A]).mul_(terms.gain_a)
     log_own = x - column[Saved.LOG_SUM_A]
     side_a = _Side(
@@ -225,7 +225,7 @@ def _sides(rows: Rows, saved: Tensor) -> tuple[_Side, _Side]:
         log_p=terms.soften * x - column[Saved.SOFT_LOG_SUM_A] if rows.work & Work.TEMPERED else log_own,
         logsumexp=terms.gain_a * column[Saved.MAX_A] + column[Saved.LOG_SUM_A],
         kl=column[Saved.KL_AB],
-        slope=_slope(a, terms.gain_a, terms.squash_a),
+        slope=slope(a, terms.gain_a, terms.squash_a),
         soften=terms.soften,
         ce_weight=terms.w0,
         kl_weight=terms.k0,
@@ -233,14 +233,14 @@ def _sides(rows: Rows, saved: Tensor) -> tuple[_Side, _Side]:
     if rows.b is None:
         return side_a, side_a._replace(ce_weight=0.0, kl_weight=0.0)
 
-    b = _squashed(rows.b, terms.squash_b, saved.dtype)
+    b = squashed(rows.b, terms.squash_b, saved.dtype)
     log_q = (b - column[Saved.MAX_B]).mul_(terms.gain_b).sub_(column[Saved.LOG_SUM_B])
     side_b = _Side(
         log_own=log_q,
         log_p=log_q,
         logsumexp=terms.gain_b * column[Saved.MAX_B] + column[Saved.LOG_SUM_B],
         kl=column[Saved.KL_BA],
-        slope=_slope(b, terms.gain_b, terms.squash_b),
+        slope=slope(b, terms.gain_b, terms.squash_b),
         soften=1.0,
         ce_weight=terms.w1,
         kl_weight=terms.k1,
@@ -248,9 +248,9 @@ def _sides(rows: Rows, saved: Tensor) -> tuple[_Side, _Side]:
     return side_a, side_b
 
 
-def _slope(squashed: Tensor, gain: float, squash: float) -> Tensor | float:
+def slope(tanh: Tensor, gain: float, squash: float) -> Tensor | float:
     """The derivative of gain·tanh(squash·z), from the tanh; or that of gain·z."""
-    return gain * squash * (1 - squashed.square()).clamp_(min=0) if squash else gain
+    return gain * squash * (1 - tanh.square()).clamp_(min=0) if squash else gain
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

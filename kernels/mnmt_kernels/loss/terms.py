@@ -141,6 +141,19 @@ class Terms(NamedTuple):
         return work
 
 
+class Top(NamedTuple):
+    """A teacher's best classes, which stand in for b. top_k.py has the loss."""
+
+    indices: Tensor  # [rows, k], int64. −1 is an unused slot, and the number of columns a class in another slice
+    log_probs: Tensor  # [rows, k], of the softmax over all the classes
+
+    @classmethod
+    def of(cls, indices: Tensor, log_probs: Tensor) -> "Top":
+        """From two tensors [..., k]."""
+        slots = indices.shape[-1]
+        return cls(indices.reshape(-1, slots).long().contiguous(), log_probs.reshape(-1, slots).contiguous())
+
+
 class Rows(NamedTuple):
     """One call's inputs, as a backend gets them: at least one row, checked and in a fixed form."""
 
@@ -150,6 +163,7 @@ class Rows(NamedTuple):
     terms: Terms  # all floats
     work: int
     class_weight: Tensor | None = None  # [V], contiguous, in the loss's dtype
+    top: Top | None = None  # no backend gets rows that have one
 
     @property
     def trained(self) -> int:

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from mnmt.integrations.transformers import _head, _models, _padding, _passes
-from mnmt.integrations.transformers._collator import IGNORE, without_copy
+from mnmt.integrations.transformers._collator import IGNORE, for_the_model
 from mnmt.losses import LossStats, cross_entropy
 
 
 class FusedTrainer(Seq2SeqTrainer):
     """A `Seq2SeqTrainer`, for causal LMs too, that trains with the loss of `_training_loss`."""
+
+    _loss_columns: tuple[str, ...] = ()  # that this loss reads, and no model
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:
         super().__init__(model, _with_generation_settings(args), *others, **kwargs)
@@ -37,6 +39,12 @@ class FusedTrainer(Seq2SeqTrainer):
     def _training_loss(self, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
         """Calls the method's `compute_*_loss` with these options."""
         raise NotImplementedError
+
+    def _set_signature_columns_if_needed(self) -> None:
+        """The Trainer drops the columns that the model's forward does not name."""
+        super()._set_signature_columns_if_needed()
+        columns: Any = self._signature_columns
+        columns += [column for column in self._loss_columns if column not in columns]
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         """The update's batches, and the number to divide their losses by.
@@ -88,8 +96,8 @@ class FusedTrainer(Seq2SeqTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        """Evaluates or generates, without the copy."""
-        inputs = without_copy(inputs)
+        """Evaluates or generates, without the columns that only the loss reads."""
+        inputs = for_the_model(inputs)
         step = super().prediction_step
         settings: Any = self.args  # it has the fields of `Seq2SeqTrainingArguments`
         if prediction_loss_only or not settings.predict_with_generate:

@@ -1,7 +1,8 @@
 """Runs a model and takes a loss from it: from inside its output layer if that is fused, and else from its logits."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -105,6 +106,19 @@ def _router_loss(core: Any, output: Any, target: Tensor, options: Mapping[str, A
     normalizer = options.get("normalizer")
     divisor = counted.sum() if normalizer is None else torch.as_tensor(normalizer).reshape(())
     return total / torch.where(divisor == 0, 1, divisor)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turns the model's dropout off for a while."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 @torch.no_grad()

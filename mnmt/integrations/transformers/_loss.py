@@ -1,9 +1,8 @@
 """CrossConST, R-Drop and distillation, for one batch of a transformers model."""
 
-import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from mnmt import losses
-from mnmt.integrations.transformers import _copy, _forward, _head, _models, _padding, _passes
+from mnmt.integrations.transformers import _copy, _forward, _head, _models, _padding, _passes, _top_k
 from mnmt.integrations.transformers._collator import IGNORE
 from mnmt.integrations.transformers._fusing import find_head
 from mnmt.integrations.transformers._head import Head
@@ -91,7 +90,7 @@ def compute_distillation_loss(
     model: nn.Module,
     inputs: Mapping[str, Any],
     *,
-    teacher: nn.Module,
+    teacher: nn.Module | None = None,
     alpha: float = 0.5,
     temperature: float = 1.0,
     beta: float = 0.0,
@@ -104,29 +103,55 @@ def compute_distillation_loss(
         model: the student, as for `compute_crossconst_loss`.
         inputs: a batch with `labels`. Both terms cover the labelled positions. Both models get its other columns.
         teacher: a model of the same kind and vocabulary, of any width and dtype. It runs with no dropout or gradient.
+            With None, `inputs` has `teacher_indices` and `teacher_log_probs`, as `TopKCollator` pads them.
         beta: 0 is KL(teacher‖student), 1 is KL(student‖teacher), and between them is the Jensen-Shannon divergence.
         fuse: never hold either model's logits. If either cannot be fused, both are held, with a warning.
         options: those of `linear_distillation_loss`.
     """
     core = _models.find_core(model)
-    teacher_core = _models.find_core(teacher)
-    _models.check_teacher(core, teacher_core)
+    if teacher is not None:
+        _models.check_teacher(core, _models.find_core(teacher))
     _check_options(core, options)
     settings = {"alpha": alpha, "temperature": temperature, "beta": beta, **options}
     batch = _padding.on_the_right(core, inputs, options.get("ignore_index", IGNORE))
     passes = _passes.one_pass(core, batch.columns)
-    teacher_arguments = _head.on_device_of(teacher_core, _passes.one_pass(teacher_core, batch.columns).arguments)
-
     head = find_head(model, core, passes.arguments) if fuse else None
-    with _evaluating(teacher):
-        teacher_head = None if head is None else find_head(teacher, teacher_core, teacher_arguments, "the teacher's")
-        if head is None or teacher_head is None:
-            head = None
-            loss_of = _distil_logits(teacher, teacher_arguments, passes, settings)
-        else:
-            projection = _forward.projection_of(teacher, teacher_head, teacher_arguments)
-            loss_of = _distil_hidden(head, teacher_head, projection, passes, settings)
+    if teacher is None:
+        loss_of = _distil_top_k(head, batch.columns, passes, settings)
+    else:
+        head, loss_of = _distil_teacher(head, teacher, batch.columns, passes, settings)
     return batch.put_back(_forward.run(model, core, head, passes, loss_of=loss_of, options=options))
+
+
+def _distil_top_k(
+    head: Head | None, columns: Mapping[str, Any], passes: Passes, options: Mapping[str, Any]
+) -> Callable[[Tensor], Any]:
+    top = _top_k.at_positions(columns, passes.target != options.get("ignore_index", IGNORE))
+
+    def loss_of(states: Tensor) -> Any:
+        indices, log_probs, target = (tensor.to(states.device) for tensor in (*top, passes.target))
+        if head is None:
+            return losses.top_k_distillation_loss(states, indices, log_probs, target, **_for_logits(options))
+        of_head: dict[str, Any] = {"bias": head.bias(), **vars(head.transform)}
+        return losses.linear_top_k_distillation_loss(
+            states, head.layer.weight, indices, log_probs, target, **of_head, **options
+        )
+
+    return loss_of
+
+
+def _distil_teacher(
+    head: Head | None, teacher: nn.Module, columns: Mapping[str, Any], passes: Passes, options: Mapping[str, Any]
+) -> tuple[Head | None, Callable[[Tensor], Any]]:
+    """Runs the teacher. The student keeps its `head` only if the teacher has one too."""
+    core = _models.find_core(teacher)
+    arguments = _head.on_device_of(core, _passes.one_pass(core, columns).arguments)
+    with _forward.evaluating(teacher):
+        teacher_head = None if head is None else find_head(teacher, core, arguments, "the teacher's")
+        if head is None or teacher_head is None:
+            return None, _distil_logits(teacher, arguments, passes, options)
+        projection = _forward.projection_of(teacher, teacher_head, arguments)
+        return head, _distil_hidden(head, teacher_head, projection, passes, options)
 
 
 def _distil_logits(
@@ -196,19 +221,6 @@ def _check_options(core: Any, options: Mapping[str, Any]) -> None:
             raise TypeError(f"mnmt measures {name} from the model's own logits: omit it")
     if _models.is_causal(core) and options.get("ignore_index", IGNORE) != IGNORE:
         raise ValueError("a causal LM's labels are -100 where they are not trained: set them so, and omit ignore_index")
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Turns the model's dropout off for a while."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _warn_without_dropout(core: Any, first: Tensor, second: Tensor) -> None:

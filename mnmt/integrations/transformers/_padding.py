@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mnmt.integrations.transformers import _passes
-from mnmt.integrations.transformers._collator import COPY_COLUMNS, IGNORE
+from mnmt.integrations.transformers._collator import IGNORE, LOSS_COLUMNS
 from mnmt.integrations.transformers._models import is_causal
 from mnmt.losses import TokenStats
 
@@ -46,7 +46,7 @@ def on_the_right(core: Any, inputs: Mapping[str, Any], ignore_index: int | None 
     tokens = columns.get("input_ids", columns.get("inputs_embeds"))
     mask = columns.get("attention_mask")
     if "position_ids" not in columns and isinstance(mask, Tensor) and _is_like(tokens, mask):
-        others = COPY_COLUMNS if is_causal(core) else (*COPY_COLUMNS, *_DECODER_COLUMNS)
+        others = LOSS_COLUMNS if is_causal(core) else (*LOSS_COLUMNS, *_DECODER_COLUMNS)
         places = _move(columns, [name for name in columns if name not in others], mask != 0, IGNORE)
     if not is_causal(core):
         places = _move_in_decoder(core, columns, IGNORE if ignore_index is None else ignore_index)

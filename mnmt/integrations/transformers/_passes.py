@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mnmt.integrations.transformers._collator import COPY_COLUMNS, IGNORE, without_copy
+from mnmt.integrations.transformers._collator import IGNORE, LOSS_COLUMNS, for_the_model
 from mnmt.integrations.transformers._models import is_causal
 
 _REQUIRED = ("input_ids", "labels")
@@ -43,7 +43,7 @@ class Passes:
 
 def one_pass(core: Any, inputs: Mapping[str, Any]) -> Passes:
     """The batch as the model's own loss would read it. Any column that the model takes is handed on."""
-    arguments = without_copy(given_columns(inputs))
+    arguments = for_the_model(given_columns(inputs))
     if "labels" not in arguments:
         raise ValueError(f"the batch needs labels, and has only {', '.join(arguments)}")
     target = target_of(core, arguments)
@@ -81,7 +81,7 @@ def check_columns(inputs: Mapping[str, Any], known: Sequence[str]) -> None:
     """Refuses a batch from which no second pass can be made."""
     given = given_columns(inputs)
     missing = [key for key in _REQUIRED if key not in given]
-    unknown = [key for key in given if key not in (*known, *COPY_COLUMNS)]
+    unknown = [key for key in given if key not in (*known, *LOSS_COLUMNS)]
     if missing or unknown:
         raise ValueError(
             f"a second pass needs {' and '.join(_REQUIRED)}, one example a row as DataCollatorForSeq2Seq pads them, "

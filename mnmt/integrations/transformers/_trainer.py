@@ -6,7 +6,7 @@ from torch import nn
 
 from mnmt.integrations.transformers import _models
 from mnmt.integrations.transformers._base_trainer import FusedTrainer
-from mnmt.integrations.transformers._collator import COPY_COLUMNS, CopyCollator
+from mnmt.integrations.transformers._collator import COPY_COLUMNS, TEACHER_COLUMNS, CopyCollator, TopKCollator
 from mnmt.integrations.transformers._loss import compute_crossconst_loss, compute_distillation_loss, compute_rdrop_loss
 from mnmt.losses import LinearCrossConSTLoss, LinearDistillationLoss, LinearRDropLoss
 
@@ -16,6 +16,8 @@ class CrossConSTTrainer(FusedTrainer):
 
     Label smoothing comes from `args.label_smoothing_factor`.
     """
+
+    _loss_columns = COPY_COLUMNS
 
     def __init__(
         self,
@@ -41,12 +43,6 @@ class CrossConSTTrainer(FusedTrainer):
     def _training_loss(self, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
         return compute_crossconst_loss(model, inputs, alpha=self.alpha, **self._loss_options, **options)
 
-    def _set_signature_columns_if_needed(self) -> None:
-        """The Trainer drops the columns that the model's forward does not name."""
-        super()._set_signature_columns_if_needed()
-        columns: Any = self._signature_columns
-        columns += [column for column in COPY_COLUMNS if column not in columns]
-
 
 class RDropTrainer(FusedTrainer):
     """As `CrossConSTTrainer`, with the loss and the arguments of `compute_rdrop_loss`."""
@@ -66,13 +62,14 @@ class RDropTrainer(FusedTrainer):
 class DistillationTrainer(FusedTrainer):
     """As `CrossConSTTrainer`, with the loss and the arguments of `compute_distillation_loss`.
 
-    A teacher that is wholly on the CPU is moved to the student's device. It is never trained or saved.
+    A teacher that is wholly on the CPU is moved to the student's device. It is never trained or saved. With no
+    teacher, the data has the columns `teacher_indices` and `teacher_log_probs`.
     """
 
     def __init__(
         self,
         *args: Any,
-        teacher: nn.Module,
+        teacher: nn.Module | None = None,
         alpha: float = 0.5,
         temperature: float = 1.0,
         beta: float = 0.0,
@@ -82,7 +79,6 @@ class DistillationTrainer(FusedTrainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         LinearDistillationLoss(alpha=alpha, temperature=temperature, beta=beta, memory_budget=memory_budget)  # checks
-        _models.check_teacher(self._core(), _models.find_core(teacher))
         self.alpha = alpha
         self._loss_options: dict[str, Any] = {
             "temperature": temperature,
@@ -91,6 +87,11 @@ class DistillationTrainer(FusedTrainer):
             "memory_budget": memory_budget,
         }
         self.teacher = teacher
+        if teacher is None:
+            self._loss_columns = TEACHER_COLUMNS
+            self.data_collator = TopKCollator(self.data_collator)
+            return
+        _models.check_teacher(self._core(), _models.find_core(teacher))
         if self.args.device.type != "cpu" and _is_unplaced(teacher):
             teacher.to(self.args.device)
 
