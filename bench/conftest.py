@@ -11,7 +11,7 @@ def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=25 if DEVICE == "cuda" else 5, help="timed turns of each contender")
     parser.addoption("--tiny", action="store_true", help="shrink every size, to check that the benchmarks run")
     parser.addoption("--embeddings", action="append", default=[], metavar="X.npy,Y.npy", help="real ones, to mine")
-    parser.addoption("--multi30k", metavar="FOLDER", help="its data/task1/raw, for that recipe's updates and test set")
+    parser.addoption("--multi30k", metavar="FOLDER", help="its data/task1/raw, for that recipe, and as real text")
     parser.addoption("--layers", type=int, default=12, help="in each stack of the model with NLLB's width")
     parser.addoption("--model", metavar="FOLDER", help="a model of the multi30k recipe, to decode with")
 

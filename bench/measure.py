@@ -1,12 +1,15 @@
 """Times contenders in turns, so that a noisy machine treats all alike, and measures their peak memory."""
 
+import contextlib
 import ctypes
 import dataclasses
+import multiprocessing
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +97,21 @@ class Race:
         medians = {name: statistics.median(values) * contenders[name].parts for name, values in times.items()}
         spread = (max(times[OURS]) - min(times[OURS])) / medians[OURS]
         self.benchmark.extra_info.update(table=table, case=case, seconds=medians, spread=spread, **facts)
+
+    def apart(self, table: str, case: str, turns: dict[str, Callable[[], float]]) -> None:
+        """Each contender has a process of its own, in which its turn returns its time. The best counts."""
+        times: dict[str, list[float]] = {name: [] for name in turns}
+        with contextlib.ExitStack() as stack:
+            fresh = multiprocessing.get_context("spawn")
+            processes = {name: stack.enter_context(ProcessPoolExecutor(1, fresh)) for name in turns}
+
+            def one_round() -> None:
+                for name, turn in turns.items():
+                    times[name].append(processes[name].submit(turn).result())
+
+            self.benchmark.pedantic(one_round, rounds=self.rounds, warmup_rounds=1)
+        best = {name: min(values) for name, values in times.items()}
+        self.benchmark.extra_info.update(table=table, case=case, seconds=best, statistic="Best")
 
     def once(self, table: str, case: str, contenders: dict[str, Contender], **facts: object) -> None:
         """One run of each, for its time and its memory, in a case that is too long to repeat."""

@@ -39,7 +39,8 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
         lines += ["", f"## {title}"]
         if title in timed:
             rounds = timed[title][0]["rounds"]
-            lines += ["", f"{f'Median of {rounds} interleaved rounds' if rounds > 1 else 'One run'}, in ms:", ""]
+            statistic = timed[title][0].get("statistic", "Median")
+            lines += ["", f"{f'{statistic} of {rounds} interleaved rounds' if rounds > 1 else 'One run'}, in ms:", ""]
             lines += _table([_times(result) for result in timed[title]])
         if "peaks" in results[0]:
             what = results[0].get("peak_of", "above the inputs, results included")

@@ -1,7 +1,8 @@
 """Runs one suite of benchmarks or all, on the GPU if there is one, and writes a page of tables and a plot for each.
 
 Options that are not listed here go to pytest: --rounds N, --tiny, -k EXPRESSION, for mining
---embeddings=X.npy,Y.npy, for update --multi30k=FOLDER, for decoding that and --model=FOLDER, and for nllb --layers N.
+--embeddings=X.npy,Y.npy, for linear and update --multi30k=FOLDER, for decoding that and --model=FOLDER,
+and for nllb --layers N.
 """
 
 import argparse

@@ -14,6 +14,7 @@ void bind_attention(nb::module_& m);
 void bind_best(nb::module_& m);
 void bind_decode(nb::module_& m);
 void bind_loss(nb::module_& m);
+void bind_loss_in_bytes(nb::module_& m);
 void bind_matmul(nb::module_& m);
 void bind_mining(nb::module_& m);
 }  // namespace mnmt
@@ -37,6 +38,7 @@ NB_MODULE(_native, m) {
   bind_best(m);
   bind_decode(m);
   bind_loss(m);
+  bind_loss_in_bytes(m);
   bind_matmul(m);
   bind_mining(m);
 }

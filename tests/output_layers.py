@@ -17,3 +17,14 @@ def make_layer(shape=(2, 7), vocab=301, width=16, dtype=torch.float32, device="c
 
 def fused(a, b, weight, bias, target, **options):
     return linear_consistency_loss(a, b, weight, target, bias=bias, **options)
+
+
+def peak_memory(events, outside_products):
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    skipped = [e for e in events if outside_products and e.name() in ("aten::mm", "aten::addmm")]
+    peak = total = 0
+    for moment, change in changes:
+        if not any(e.start_ns() <= moment <= e.end_ns() for e in skipped):
+            peak = max(peak, total, total + change)
+        total += change
+    return peak

@@ -8,31 +8,40 @@ inline void insert_choice(Choice choice, int k, Choice* best) {
 }
 
 // A number that at least `wanted` of the row's logits reach, and as a rule few more. It is the `wanted`-th largest of
-// the lanes' own maxima, which takes no branch to find.
+// the lanes' own maxima, over rounds of kSteps steps, which takes no branch to find.
+template <int kSteps>
 inline float floor_of_best(const float* row, int64_t count, int wanted) {
-  if (wanted > kStep) return -INFINITY;
-  Pair tops = {splat(-INFINITY), splat(-INFINITY)};
-  for (int64_t start = 0; start < count; start += kStep) {
-    const Pair v = load_step(row, start, count, -INFINITY);
-    tops.first = max(v.first, tops.first);
-    tops.second = max(v.second, tops.second);
+  Pair tops[kSteps];
+  for (Pair& top : tops) top = {splat(-INFINITY), splat(-INFINITY)};
+  for (int64_t start = 0; start < count; start += kSteps * kStep) {
+    MNMT_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      const Pair v = load_step(row, start + i * kStep, count, -INFINITY);
+      tops[i] = {max(v.first, tops[i].first), max(v.second, tops[i].second)};
+    }
   }
-  float maxima[kStep];
-  store(maxima, tops);
-  Ints first_rank = {};  // for each lane, how many maxima reach its own
-  Ints second_rank = {};
-  for (float other : maxima) {
-    first_rank = other >= tops.first ? first_rank + 1 : first_rank;
-    second_rank = other >= tops.second ? second_rank + 1 : second_rank;
+  float maxima[kSteps * kStep];
+  for (int i = 0; i < kSteps; ++i) store(maxima + i * kStep, tops[i]);
+  Vec floor = splat(-INFINITY);
+  for (const Pair& top : tops) {
+    Ints first_rank = {};  // for each lane, how many maxima reach its own
+    Ints second_rank = {};
+    for (float other : maxima) {
+      first_rank = other >= top.first ? first_rank + 1 : first_rank;
+      second_rank = other >= top.second ? second_rank + 1 : second_rank;
+    }
+    const Vec first = first_rank >= wanted ? top.first : splat(-INFINITY);
+    const Vec second = second_rank >= wanted ? top.second : splat(-INFINITY);
+    floor = max(max(first, second), floor);
   }
-  const Vec first = first_rank >= wanted ? tops.first : splat(-INFINITY);
-  const Vec second = second_rank >= wanted ? tops.second : splat(-INFINITY);
-  return lane_max(max(first, second));
+  return lane_max(floor);
 }
 
 inline void find_best(const float* row, int64_t count, int64_t apart, int k, Choice* best) {
   for (int i = 0; i < k; ++i) best[i] = {-INFINITY, 0};
-  float floor = floor_of_best(row, count, k + 1);  // one of them may be `apart`
+  constexpr int kManySteps = 96 / kStep;
+  const int wanted = k + 1;  // one of them may be `apart`
+  float floor = wanted <= kStep ? floor_of_best<1>(row, count, wanted) : floor_of_best<kManySteps>(row, count, wanted);
   for (int64_t start = 0; start < count; start += 2 * kStep) {
     const int64_t end = start + 2 * kStep < count ? start + 2 * kStep : count;
     if (end - start == 2 * kStep) {

@@ -18,13 +18,6 @@ constexpr int64_t kLeastRowsOfWork = 4;         // fewer rows take as long, sinc
 constexpr int kBlocksForEachThread = 32;        // so that the threads end together
 constexpr int64_t kQuantizedTogether = 16'384;  // floats
 
-LinearLoops loops_for(Isa isa) {
-#ifdef __x86_64__
-  if (isa == Isa::avx512_vnni) return avx512_vnni::linear_loops();
-#endif
-  return MNMT_FOR_ISA(isa, linear_loops());
-}
-
 // What 1 stands for in an output's int8 weights. No weight is more than 127 of it, nor is the sum of a pair.
 float int8_scale(const float* weights, int64_t count) {
   float reach = 0;
@@ -56,8 +49,15 @@ void parallel_in_runs(int64_t count, int threads, const Body& body) {
 
 }  // namespace
 
+LinearLoops linear_loops_for(Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::avx512_vnni) return avx512_vnni::linear_loops();
+#endif
+  return MNMT_FOR_ISA(isa, linear_loops());
+}
+
 Linear::Linear(Isa isa, int threads, PlainLinear plain, bool is_int8)
-    : loops_(loops_for(isa)),
+    : loops_(linear_loops_for(isa)),
       is_int8_(is_int8),
       outputs_(plain.outputs),
       inputs_(plain.inputs),

@@ -14,10 +14,11 @@
 namespace mnmt::decode {
 
 // A *panel* holds all that a step of adjacent outputs needs: these rows of floats, and then `depth` rows of words.
-enum PanelRow { kBiasRow, kScaleRow, kSumRow, kFirstWeightRow };
+enum PanelRow { kBiasRow, kScaleRow, kSumRow, kMeanRow, kFirstWeightRow };
 
-// In int8, a row of inputs starts with these floats, and its bytes follow. An input is low + byte·step.
-enum RangeWord { kLowWord, kStepWord, kFirstByteWord };
+// In int8, a row of inputs starts with these floats, and its bytes follow. An input is low + byte·step. Each output
+// also gains the row's share times its own mean, which puts back what the loss takes out of its factors.
+enum RangeWord { kLowWord, kStepWord, kShareWord, kFirstByteWord };
 
 // What happens to an output as it leaves the registers.
 enum class Finish { store, relu, add };
@@ -46,6 +47,8 @@ namespace avx512      { LinearLoops linear_loops(); }
 namespace avx2        { LinearLoops linear_loops(); }
 namespace portable    { LinearLoops linear_loops(); }
 // clang-format on
+
+LinearLoops linear_loops_for(Isa isa);
 
 // The weights as torch holds them.
 struct PlainLinear {

@@ -31,7 +31,8 @@ struct ByteTiles {
   static Vec outputs(Ints sums, const float* row, const float* header) {
     const Vec above_low = __builtin_convertvector(sums, Vec) * row[kStepWord];
     const Vec unscaled = above_low + row[kLowWord] * vec(header + kSumRow * kStep);
-    return unscaled * vec(header + kScaleRow * kStep) + vec(header + kBiasRow * kStep);
+    const Vec exact = vec(header + kBiasRow * kStep) + row[kShareWord] * vec(header + kMeanRow * kStep);
+    return unscaled * vec(header + kScaleRow * kStep) + exact;
   }
 };
 
@@ -132,6 +133,7 @@ inline void quantize(const float* __restrict row, int64_t width, float* __restri
   const float range = lane_max(highest) - low;
   out[kLowWord] = low + lane_sum(zero_if_finite);
   out[kStepWord] = range / 255;
+  out[kShareWord] = 0;
 
   constexpr float kRound = 0x1p23f;  // adding it rounds to a whole number, and leaves that in the low bits
   const float steps_in_one = range > 0 ? 255 / range : 0;

@@ -1,6 +1,8 @@
 // Mining's loops over single rows; `MiningLoops` says what each does. Included inside an instruction set's namespace,
 // after `fused`.
 
+#include "simd/rotation.h"
+
 static inline Vec vector_at(const float* from) { return load_unaligned<Vec>(from); }
 static inline void put_vector(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
@@ -90,28 +92,6 @@ static void rescore(const float* rows, const float* columns, int64_t dim, const 
     return Factors{rows + place.row * dim, columns + place.column * dim};
   };
   several_cosines(factors_of, dim, count, out);
-}
-
-// Rotates `a` so that no dimension is much larger than the rest, since the largest sets the rounding of all. Both sides
-// get the same rotation, so their products stay. It is a Hadamard transform of the groups of kChains dimensions, after
-// some have changed sign: otherwise it would gather what all the dimensions share.
-static inline void mix_dimensions(float* a, int64_t dim) {
-  constexpr uint64_t kSigns = 0x9e3779b97f4a7c15;
-  constexpr float kRootOfHalf = 0.70710678f;
-  for (int64_t d = 0; d < dim; d += kLanes) {
-    const uint32_t sign = uint32_t(kSigns >> (d / kChains & 63)) << 31;
-    put_vector(a + d, Vec(Bits(vector_at(a + d)) ^ sign));
-  }
-  for (int64_t half = kChains; (dim & half) == 0; half *= 2) {
-    for (int64_t start = 0; start < dim; start += 2 * half) {
-      for (int64_t d = start; d < start + half; d += kLanes) {
-        const Vec first = vector_at(a + d);
-        const Vec second = vector_at(a + d + half);
-        put_vector(a + d, (first + second) * kRootOfHalf);
-        put_vector(a + d + half, (first - second) * kRootOfHalf);
-      }
-    }
-  }
 }
 
 // What mix_dimensions can lose, as a share of the norm: three roundings of 2⁻²⁴ in each of ten stages at most.

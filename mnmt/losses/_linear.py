@@ -34,6 +34,8 @@ def linear_cross_entropy(
             of the card's memory.
         drop_ignored (True): leave ignored rows out of the products, for which the host waits to count them. With
             False nothing is read back, as a CUDA graph needs, and those rows' hidden states must be finite.
+        dense (False): take no product in bytes. Otherwise a CPU does so for half precision, where that is faster and
+            a chunk's own figures show it to be as accurate as bfloat16.
         sharding (None): what a DTensor weight means. "data": each rank has its own rows, as under FSDP2, and the
             weight's gradient is their average. "vocab": all have the same rows, as under tensor parallelism.
 
@@ -175,6 +177,7 @@ def _problem(inputs: Hidden, call: Call) -> Problem:
         detach_b=detach_second,
         dtype=dtype,
         teacher_dtype=teacher_dtype,
+        dense=options.dense,
         budget=options.memory_budget,
         backend=options.backend,
         group=call.group,

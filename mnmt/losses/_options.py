@@ -39,6 +39,7 @@ class LinearOptions(CommonOptions, total=False):
 
     memory_budget: int | None
     drop_ignored: bool
+    dense: bool
     sharding: Literal["data", "vocab"] | None
 
 
@@ -97,6 +98,7 @@ class Options(NamedTuple):
     inplace: bool = False
     memory_budget: int | None = None
     drop_ignored: bool = True
+    dense: bool = False
     sharding: str | None = None
     detach_paired: bool = False
     teacher_logit_scale: float = 1.0
@@ -150,7 +152,7 @@ def check(name: str, value: Any) -> None:
         _values.number(name, value)
     elif name in ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap"):
         _values.positive(name, value)
-    elif name in ("inplace", "drop_ignored", "detach_paired"):
+    elif name in ("inplace", "drop_ignored", "dense", "detach_paired"):
         _values.check_flag(name, value)
     else:
         _OWN_CHECKS[name](value)

@@ -11,6 +11,7 @@ from small_models import CAUSAL_LMS, ENCODER_DECODERS, collate, flat, make_examp
 
 from forked import run_python
 from mnmt.integrations.transformers import CrossConSTTrainer
+from mnmt_kernels.loss.in_bytes import choice
 
 pytestmark = pytest.mark.filterwarnings("error:mnmt:RuntimeWarning")
 IN_THREE_BATCHES = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3}
@@ -89,6 +90,15 @@ def test_mixed_precision(tmp_path, method):
     wanted = textbook(method, model, examples, **options).loss.item()
     trainer = make_trainer(tmp_path, method, model, examples, options, bf16=True)
     assert trainer.train().training_loss == pytest.approx(wanted, rel=0.02)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_dense_reaches_the_loss(tmp_path, monkeypatch, method):
+    asked = []
+    monkeypatch.setattr(choice, "can_run", lambda problem: asked.append(problem.dense))
+    model, options = make_case(method, "llama")
+    make_trainer(tmp_path, method, model, make_examples("llama", 2), options | {"dense": True}).train()
+    assert asked == [True]
 
 
 def test_mixed_precision_and_generation(tmp_path):

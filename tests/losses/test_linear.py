@@ -318,6 +318,7 @@ def test_opcheck(backend, summed):
         detach_b=False,
         dtype=torch.float32,
         teacher_dtype=None,
+        dense=False,
         budget=SMALL,
         backend=backend.name,
         group=None,

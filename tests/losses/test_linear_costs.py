@@ -11,7 +11,7 @@ from mnmt_kernels.loss.chunks import default_budget
 from mnmt_kernels.loss.terms import Saved
 from mnmt_kernels.matmul import products
 from oracle import ALL_TERMS, run
-from output_layers import SMALL, fused, make_layer
+from output_layers import SMALL, fused, make_layer, peak_memory
 
 
 @pytest.mark.parametrize(
@@ -53,17 +53,6 @@ def test_a_chunk_on_a_gpu_has_enough_rows_to_be_bound_by_arithmetic(monkeypatch,
         is_cpu=False, is_cuda=True, device=0, shape=(vocab, 1024), numel=lambda: vocab * 1024
     )
     assert default_budget(*[weight] * layers) // (layers * (2 * products.padded(vocab) + 16 * 1024)) == rows
-
-
-def peak_memory(events, outside_products):
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    skipped = [e for e in events if outside_products and e.name() in ("aten::mm", "aten::addmm")]
-    peak = total = 0
-    for moment, change in changes:
-        if not any(e.start_ns() <= moment <= e.end_ns() for e in skipped):
-            peak = max(peak, total, total + change)
-        total += change
-    return peak
 
 
 @pytest.mark.parametrize("name", ["cpu", "torch"])

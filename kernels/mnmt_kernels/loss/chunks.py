@@ -4,12 +4,16 @@ import contextlib
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mnmt_kernels.loss import backends, reference, shards, top_k
-from mnmt_kernels.loss.output_layer import OutputLayer
+from mnmt_kernels.loss.in_bytes import choice
+from mnmt_kernels.loss.in_bytes.products import ByteProducts
+from mnmt_kernels.loss.output_layer import Chunk, DenseProducts, OutputLayer
 from mnmt_kernels.loss.plan import Plan
 from mnmt_kernels.loss.problem import Gradients, Needs, Problem, empty_gradients
 from mnmt_kernels.loss.terms import Top, Variant, Work, Writes, empty_results, loss_dtype
@@ -22,8 +26,6 @@ _CPU_ROWS_PER_WIDTH = 4
 # 1/(4/R + 1/D) operations for each byte. At D = 1024 these rows give 341, and an H100 needs about 300 to be busy.
 _GPU_ROWS = 2048
 _GPU_SHARE = 16  # but those rows get no more than one such part of the card's memory
-
-_Index = Tensor | slice | None  # of a chunk's rows. None is all of them, which spares a small call a dozen views
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,23 +66,47 @@ def _matrix(hidden: Tensor) -> Tensor:
     return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1])
 
 
-def _at(rows: Tensor, index: _Index) -> Tensor:
-    return rows if index is None else rows[index]
+def _at(matrix: Tensor, rows: Tensor | slice | None) -> Tensor:
+    return matrix if rows is None else matrix[rows]
 
 
-class _Teacher:
-    """A teacher's hidden states and its own output layer, with room for one chunk of its logits."""
+def _even_size(total: int, most: int) -> int:
+    """The rows of as few chunks as possible, all about as large."""
+    most = products.aligned(most)
+    chunks = max(1, math.ceil(total / most))
+    return max(1, min(most, total, products.padded(math.ceil(total / chunks))))
 
-    def __init__(self, hidden: Tensor, layer: OutputLayer) -> None:
-        self.hidden = _matrix(hidden)
-        self.layer = layer
-        self.buffer = layer.room(0)
 
-    def logits(self, index: _Index) -> Tensor:
-        hidden = _at(self.hidden, index).to(self.layer.dtype)
-        logits = self.buffer[: len(hidden)]
-        self.layer.forward(hidden, logits)
-        return logits
+class _Teacher(NamedTuple):
+    hidden: Tensor  # [rows, its own D]
+    layer: OutputLayer
+
+
+class _Rows(NamedTuple):
+    """All of a call's rows. Each tensor has an entry for every row, but for `kept`."""
+
+    kept: Tensor | None  # those to compute, unless that is all of them
+    target: Tensor
+    top: Top | None
+    weights: Tensor
+    losses: Tensor
+    saved: Tensor
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Chunk]:
+        """Of the rows to compute. A chunk's results are in place once the next one is asked for."""
+        for first in range(start, stop, size):
+            span = slice(first, min(first + size, stop))
+            rows: Tensor | slice | None
+            if self.kept is None:
+                rows = None if size == self.target.numel() else span
+                losses, saved = _at(self.losses, rows), _at(self.saved, rows)
+            else:
+                rows = self.kept[span]
+                losses, saved = empty_results(len(rows), self.losses)
+            top = None if self.top is None else Top(*(_at(part, rows) for part in self.top))
+            yield Chunk(first, rows, _at(self.target, rows), top, _at(self.weights, rows), losses, saved)
+            if self.kept is not None:
+                self.losses[rows], self.saved[rows] = losses, saved
 
 
 class _Pass:
@@ -95,7 +121,7 @@ class _Pass:
         self.budget = problem.budget or default_budget(problem.weight, problem.teacher_weight)
         self.layer = OutputLayer(problem.weight, problem.bias, problem.dtype, self.budget)
 
-        # The sides that go through `layer` are numbered 0 and 1. A chunk stacks them, so each product serves both.
+        # The sides that go through `layer` are numbered 0 and 1.
         self.sides = [_matrix(problem.a)]  # each [rows, D]
         self.teacher = None
         self.top = None
@@ -107,12 +133,13 @@ class _Pass:
             else:
                 dtype = problem.teacher_dtype or problem.dtype
                 layer = OutputLayer(problem.teacher_weight, problem.teacher_bias, dtype, self.budget)
-                self.teacher = _Teacher(problem.b, layer)
+                self.teacher = _Teacher(_matrix(problem.b), layer)
 
         # The sides whose hidden states get a gradient, and those whose logits must have one for any input's sake.
+        # Side 1 never has that without side 0.
         flowing = [0, 1] if problem.terms.paired and not problem.detach_b else [0]
         self.to_hidden = [side for side in flowing if needs[side]]
-        self.to_logits = flowing if needs.weight or needs.bias else self.to_hidden
+        self.to_logits = flowing if needs.weight or needs.bias or needs.b else self.to_hidden
         self.writes = Writes(a=0 in self.to_logits, b=1 in self.to_logits) if self.to_logits else None
 
         vocab = problem.weight.shape[0]
@@ -126,35 +153,30 @@ class _Pass:
         problem = self.problem
         target = problem.target.flatten()
         total = target.numel()
-        kept = self._kept_rows(target)
+        may_round = self._rows_in_bytes(total) > 0  # then no ignored row may take part in the rounding
+        kept = self._kept_rows(target) if problem.drop_ignored or may_round else None
         count = total if kept is None else kept.numel()
 
         losses, saved = empty_results(total, self.gradients.a)
         if kept is not None:
             losses.zero_()
             saved.zero_()
-        size = self._chunk_rows(count)
-        buffer = self._room(self.layer, len(self.sides) * size)
-        if self.teacher:
-            self.teacher.buffer = self._room(self.teacher.layer, size)
+        most = self._most_dense_rows()
         self._clear_gradients(has_chunks=count > 0, has_all_rows=kept is None)
 
         weights = self._row_weights(target, upstream)
         scale = self._scale(weights) if count and self.to_logits else None
         if scale is not None:
             weights = weights * scale
-        for start in range(0, count, size):
-            stop = min(start + size, count)
-            logits = buffer if stop - start == size else buffer[: len(self.sides) * (stop - start)]
-            if kept is None:
-                span = None if size == total else slice(start, stop)
-                results = _at(losses, span), _at(saved, span)
-                self._chunk(span, _at(target, span), _at(weights, span), logits, results, first=start == 0)
-            else:
-                index = kept[start:stop]
-                results = empty_results(stop - start, losses)
-                self._chunk(index, target[index], weights[index], logits, results, first=start == 0)
-                losses[index], saved[index] = results
+        rows = _Rows(kept, target, self.top, weights, losses, saved)
+        done = self._in_bytes(rows, count) if may_round else 0
+        if done < count:
+            size = _even_size(count - done, most)
+            dense = DenseProducts(
+                self.layer, self.teacher.layer if self.teacher else None, self.kernels, len(self.sides), size
+            )
+            for chunk in rows.chunks(done, count, size):
+                self._compute(chunk, dense)
         if scale is not None:
             for gradient in itertools.compress(self.gradients, self.needs):
                 gradient.div_(scale)
@@ -163,17 +185,38 @@ class _Pass:
                 shards.add_up(problem.group, self.gradients[side])
         return Result(losses, saved, self.gradients)
 
+    def _rows_in_bytes(self, count: int) -> int:
+        """How many of that many rows a chunk in bytes should take, or 0 if they should all be dense."""
+        problem = self.problem
+        if not choice.can_run(problem):
+            return 0
+        layers = [problem.weight] * len(self.sides)
+        if self.teacher and problem.teacher_weight is not None:
+            layers.append(problem.teacher_weight)
+        load = choice.Load(layers, len(self.to_hidden) + len(self.to_logits) * self.needs.weight)
+        most = min(count, choice.most_rows(problem, load, self.budget))
+        if most < 1 or not choice.is_faster(problem, self.kernels, load, count, most):
+            return 0
+        return count if most == count else _even_size(count, most)
+
+    def _in_bytes(self, rows: _Rows, count: int) -> int:
+        """Computes chunks until one is not accurate enough, and returns how many rows that was."""
+        size = self._rows_in_bytes(count)
+        if not size:
+            return 0
+        teacher = self.teacher.hidden if self.teacher else None
+        rounded = ByteProducts(self.problem, self.kernels, self.sides, teacher, rows.kept, size)
+        for chunk in rows.chunks(0, count, size):
+            if not self._compute(chunk, rounded):
+                return chunk.start
+        return count
+
     def _kept_rows(self, target: Tensor) -> Tensor | None:
         """The rows to compute, unless that is all of them."""
-        if self.problem.ignore_index is None or not self.problem.drop_ignored:
+        if self.problem.ignore_index is None:
             return None
         kept = (target != self.problem.ignore_index).nonzero().squeeze(1)  # the one host synchronisation
         return None if kept.numel() == target.numel() else kept
-
-    def _room(self, layer: OutputLayer, rows: int) -> Tensor:
-        logits = layer.room(rows)
-        self.kernels.prepare_output(logits)
-        return logits
 
     def _clear_gradients(self, has_chunks: bool, has_all_rows: bool) -> None:
         for fresh in self.gradients:
@@ -193,48 +236,33 @@ class _Pass:
             return upstream.contiguous()
         return upstream.masked_fill(target == self.problem.ignore_index, 0)
 
-    def _chunk(
-        self,
-        index: _Index,
-        target: Tensor,
-        weights: Tensor,
-        logits: Tensor,
-        results: tuple[Tensor, Tensor],
-        first: bool,
-    ) -> None:
-        """Computes the rows at `index` in `logits` [sides·rows, V]. `results` get their losses and saved columns."""
-        count = target.numel()
-        losses, saved = results
+    def _compute(self, chunk: Chunk, by: DenseProducts | ByteProducts) -> bool:
+        """Fills the chunk's results and adds its gradients; or returns False, with no gradient changed."""
+        count = chunk.target.numel()
 
-        def of(stacked: Tensor, sides: list[int]) -> Tensor:
-            """The rows of these sides, which lie next to each other."""
-            return stacked if len(sides) == len(self.sides) else stacked[sides[0] * count : (sides[0] + 1) * count]
+        def rows_of(sides: list[int]) -> slice:
+            return slice(sides[0] * count, (sides[-1] + 1) * count)
 
-        hidden = torch.cat([_at(side, index).to(self.layer.dtype) for side in self.sides])
-        self.layer.forward(hidden, logits)
-        paired = None
-        if len(self.sides) == 2:
-            paired = of(logits, [1])
-        elif self.teacher:
-            paired = self.teacher.logits(index)
-        rows = self.plan.rows(of(logits, [0]), paired, target, self.problem.class_weight, self.work)
-        if self.top:
-            rows = rows._replace(top=Top(*(_at(part, index) for part in self.top)))
+        hidden = torch.cat([_at(side, chunk.rows).to(by.dtype) for side in self.sides])
+        teacher_hidden = _at(self.teacher.hidden, chunk.rows).to(by.teacher_dtype) if self.teacher else None
+        a, *others = by.forward(chunk, hidden, teacher_hidden)
+        rows = self.plan.rows(a, others[0] if others else None, chunk.target, self.problem.class_weight, self.work)
+        if chunk.top:
+            rows = rows._replace(top=chunk.top)
         if self.writes is None:
-            self.passes.forward(rows, losses, saved)
-            return
+            self.passes.forward(rows, chunk.losses, chunk.saved)
+            return by.accepts(chunk, rows, 0, self.needs)
 
-        self.passes.forward_and_backward(rows, weights, losses, saved, self.writes)
+        self.passes.forward_and_backward(rows, chunk.weights, chunk.losses, chunk.saved, self.writes)
+        if not by.accepts(chunk, rows, len(self.to_logits), self.needs):
+            return False
         if self.to_hidden:
-            stacked = self.layer.hidden_gradient(of(logits, self.to_hidden), losses.dtype)
+            stacked = by.hidden_gradient(rows_of(self.to_hidden))
             for side, gradient in zip(self.to_hidden, stacked.chunk(len(self.to_hidden)), strict=True):
-                _matrix(self.gradients[side])[... if index is None else index] = gradient
-        if self.needs.weight:
-            self.layer.add_weight_gradient(
-                self.gradients.weight, of(logits, self.to_logits), of(hidden, self.to_logits), first
-            )
-        if self.needs.bias:
-            self.layer.add_bias_gradient(self.gradients.bias, of(logits, self.to_logits), first)
+                _matrix(self.gradients[side])[... if chunk.rows is None else chunk.rows] = gradient
+        if self.needs.weight or self.needs.bias:
+            by.add_layer_gradients(self.gradients, self.needs, rows_of(self.to_logits), first=chunk.start == 0)
+        return True
 
     def _scale(self, weights: Tensor) -> Tensor | None:
         """Our own loss scale for float16 chunks, since the caller's is not known yet.
@@ -259,8 +287,8 @@ class _Pass:
             shards.add_up(self.problem.group, heaviest)
         return heaviest.clamp(min=1) if self.problem.terms.z_loss else heaviest
 
-    def _chunk_rows(self, total: int) -> int:
-        """As few chunks as the budget allows, all about as large."""
+    def _most_dense_rows(self) -> int:
+        """In a chunk."""
         vocab, width = self.problem.weight.shape
         per_row = self._bytes_per_row()
         scratch = self.layer.scratch_bytes + (self.teacher.layer.scratch_bytes if self.teacher else 0)
@@ -274,9 +302,7 @@ class _Pass:
             )
         if self.problem.weight.is_cpu:
             most = min(most, max(_CPU_ROWS, _CPU_ROWS_PER_WIDTH * width) // len(self.sides))
-        most = products.aligned(most)
-        chunks = max(1, math.ceil(total / most))
-        return max(1, min(most, total, products.padded(math.ceil(total / chunks))))
+        return most
 
     def _bytes_per_row(self) -> int:
         vocab, width = self.problem.weight.shape

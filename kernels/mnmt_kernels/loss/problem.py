@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     detach_b: bool  # no gradient passes through b's logits, not to the weight either
     dtype: torch.dtype  # the precision asked of the products
     teacher_dtype: torch.dtype | None
+    dense: bool  # no product is taken in bytes
     budget: int | None  # bytes
     backend: str
     group: str | None  # the ranks that share the vocabulary, by `shards.name_of`
@@ -46,8 +47,8 @@ class Problem(NamedTuple):
 SCHEMA = (
     "Tensor a, Tensor? b, Tensor weight, Tensor? bias, Tensor? teacher_weight, Tensor? teacher_bias, "
     "Tensor? teacher_indices, Tensor target, Tensor? class_weight, float[] terms, SymInt? ignore_index, "
-    "bool drop_ignored, bool detach_b, ScalarType dtype, ScalarType? teacher_dtype, SymInt? budget, "
-    "str backend, str? group"
+    "bool drop_ignored, bool detach_b, ScalarType dtype, ScalarType? teacher_dtype, bool dense, "
+    "SymInt? budget, str backend, str? group"
 )
 TENSORS = SCHEMA.count("Tensor")  # which come first
 

@@ -19,7 +19,7 @@ from mnmt.losses._options import LinearDistillationOptions, PairedLinearOptions
 from mnmt.losses._reduction import LossResult
 
 _MEASURED_OPTIONS = ("logit_scale", "softcap", "teacher_logit_scale", "teacher_softcap")
-_LINEAR_OPTIONS = ("memory_budget", "drop_ignored", "detach_paired", "sharding")
+_LINEAR_OPTIONS = ("memory_budget", "drop_ignored", "dense", "detach_paired", "sharding")
 
 _checked_for_dropout: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 

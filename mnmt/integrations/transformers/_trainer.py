@@ -27,16 +27,19 @@ class CrossConSTTrainer(FusedTrainer):
         fuse: bool = True,
         language_first: bool | None = None,
         memory_budget: int | None = None,
+        dense: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearCrossConSTLoss(alpha=alpha, detach_paired=detach_paired, memory_budget=memory_budget)  # checks them
+        # The module checks the arguments.
+        LinearCrossConSTLoss(alpha=alpha, detach_paired=detach_paired, memory_budget=memory_budget, dense=dense)
         self.alpha = alpha
         self._loss_options: dict[str, Any] = {
             "detach_paired": detach_paired,
             "fuse": fuse,
             "language_first": language_first,
             "memory_budget": memory_budget,
+            "dense": dense,
         }
         self.data_collator = CopyCollator(self.data_collator)
 
@@ -48,12 +51,19 @@ class RDropTrainer(FusedTrainer):
     """As `CrossConSTTrainer`, with the loss and the arguments of `compute_rdrop_loss`."""
 
     def __init__(
-        self, *args: Any, alpha: float = 5.0, fuse: bool = True, memory_budget: int | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        alpha: float = 5.0,
+        fuse: bool = True,
+        memory_budget: int | None = None,
+        dense: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearRDropLoss(alpha=alpha, memory_budget=memory_budget)  # checks them
+        # The module checks the arguments.
+        LinearRDropLoss(alpha=alpha, memory_budget=memory_budget, dense=dense)
         self.alpha = alpha
-        self._loss_options: dict[str, Any] = {"fuse": fuse, "memory_budget": memory_budget}
+        self._loss_options: dict[str, Any] = {"fuse": fuse, "memory_budget": memory_budget, "dense": dense}
 
     def _training_loss(self, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
         return compute_rdrop_loss(model, inputs, alpha=self.alpha, **self._loss_options, **options)
@@ -75,16 +85,21 @@ class DistillationTrainer(FusedTrainer):
         beta: float = 0.0,
         fuse: bool = True,
         memory_budget: int | None = None,
+        dense: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearDistillationLoss(alpha=alpha, temperature=temperature, beta=beta, memory_budget=memory_budget)  # checks
+        # The module checks the arguments.
+        LinearDistillationLoss(
+            alpha=alpha, temperature=temperature, beta=beta, memory_budget=memory_budget, dense=dense
+        )
         self.alpha = alpha
         self._loss_options: dict[str, Any] = {
             "temperature": temperature,
             "beta": beta,
             "fuse": fuse,
             "memory_budget": memory_budget,
+            "dense": dense,
         }
         self.teacher = teacher
         if teacher is None:
