@@ -34,6 +34,8 @@ def linear_cross_entropy(
             of the card's memory.
         drop_ignored (True): leave ignored rows out of the products, for which the host waits to count them. With
             False nothing is read back, as a CUDA graph needs, and those rows' hidden states must be finite.
+        dense (False): take no product in bytes. Otherwise a CPU does so for half precision, where that is faster and
+            a chunk's own figures show it to be as accurate as bfloat16.
         sharding (None): what a DTensor weight means. "data": each rank has its own rows, as under FSDP2, and the
             weight's gradient is their average. "vocab": all have the same rows, as under tensor parallelism.
 
@@ -121,6 +123,24 @@ def linear_distillation_loss(
     return _loss(inputs, lambda: _weights.distillation(alpha, temperature, beta, target is not None), options)
 
 
+def linear_top_k_distillation_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_indices: Tensor,
+    teacher_log_probs: Tensor,
+    target: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 0.5,
+    temperature: float = 1.0,
+    beta: float = 0.0,
+    **options: Unpack[LinearOptions],
+) -> LossResult:
+    """`top_k_distillation_loss` of the student's logits. It takes the options of `linear_cross_entropy`."""
+    inputs = Hidden(hidden, weight, bias, target, teacher_indices=teacher_indices, teacher_log_probs=teacher_log_probs)
+    return _loss(inputs, lambda: _weights.top_k_distillation(alpha, temperature, beta, target is not None), options)
+
+
 def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
     inputs, call = prepare(arguments, weigh, given)
     problem = _problem(inputs, call)
@@ -135,12 +155,12 @@ def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResu
 def _problem(inputs: Hidden, call: Call) -> Problem:
     options = call.options
     dtype = inputs.precision()
-    second = inputs.paired_hidden
+    second = inputs.paired_hidden if inputs.teacher_indices is None else inputs.teacher_log_probs
     teacher_dtype = inputs.teacher_precision()
     if teacher_dtype is not None:
         second = inputs.teacher_hidden
         teacher_dtype = _inputs.teacher_dtype(teacher_dtype, dtype)
-    detach_second = options.detach_paired or teacher_dtype is not None
+    detach_second = options.detach_paired or call.weights.second in ("teacher", "top_k")
     return Problem(
         a=inputs.hidden,
         b=_detached(second) if detach_second else _inputs.savable(second),
@@ -148,6 +168,7 @@ def _problem(inputs: Hidden, call: Call) -> Problem:
         bias=inputs.bias,
         teacher_weight=_detached(inputs.teacher_weight),
         teacher_bias=_detached(inputs.teacher_bias),
+        teacher_indices=_inputs.savable(inputs.teacher_indices),
         target=target_of(inputs),
         class_weight=options.class_weight,
         terms=call.terms(),
@@ -156,6 +177,7 @@ def _problem(inputs: Hidden, call: Call) -> Problem:
         detach_b=detach_second,
         dtype=dtype,
         teacher_dtype=teacher_dtype,
+        dense=options.dense,
         budget=options.memory_budget,
         backend=options.backend,
         group=call.group,

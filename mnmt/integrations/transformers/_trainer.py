@@ -6,7 +6,7 @@ from torch import nn
 
 from mnmt.integrations.transformers import _models
 from mnmt.integrations.transformers._base_trainer import FusedTrainer
-from mnmt.integrations.transformers._collator import COPY_COLUMNS, CopyCollator
+from mnmt.integrations.transformers._collator import COPY_COLUMNS, TEACHER_COLUMNS, CopyCollator, TopKCollator
 from mnmt.integrations.transformers._loss import compute_crossconst_loss, compute_distillation_loss, compute_rdrop_loss
 from mnmt.losses import LinearCrossConSTLoss, LinearDistillationLoss, LinearRDropLoss
 
@@ -17,6 +17,8 @@ class CrossConSTTrainer(FusedTrainer):
     Label smoothing comes from `args.label_smoothing_factor`.
     """
 
+    _loss_columns = COPY_COLUMNS
+
     def __init__(
         self,
         *args: Any,
@@ -25,39 +27,43 @@ class CrossConSTTrainer(FusedTrainer):
         fuse: bool = True,
         language_first: bool | None = None,
         memory_budget: int | None = None,
+        dense: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearCrossConSTLoss(alpha=alpha, detach_paired=detach_paired, memory_budget=memory_budget)  # checks them
+        # The module checks the arguments.
+        LinearCrossConSTLoss(alpha=alpha, detach_paired=detach_paired, memory_budget=memory_budget, dense=dense)
         self.alpha = alpha
         self._loss_options: dict[str, Any] = {
             "detach_paired": detach_paired,
             "fuse": fuse,
             "language_first": language_first,
             "memory_budget": memory_budget,
+            "dense": dense,
         }
         self.data_collator = CopyCollator(self.data_collator)
 
     def _training_loss(self, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
         return compute_crossconst_loss(model, inputs, alpha=self.alpha, **self._loss_options, **options)
 
-    def _set_signature_columns_if_needed(self) -> None:
-        """The Trainer drops the columns that the model's forward does not name."""
-        super()._set_signature_columns_if_needed()
-        columns: Any = self._signature_columns
-        columns += [column for column in COPY_COLUMNS if column not in columns]
-
 
 class RDropTrainer(FusedTrainer):
     """As `CrossConSTTrainer`, with the loss and the arguments of `compute_rdrop_loss`."""
 
     def __init__(
-        self, *args: Any, alpha: float = 5.0, fuse: bool = True, memory_budget: int | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        alpha: float = 5.0,
+        fuse: bool = True,
+        memory_budget: int | None = None,
+        dense: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearRDropLoss(alpha=alpha, memory_budget=memory_budget)  # checks them
+        # The module checks the arguments.
+        LinearRDropLoss(alpha=alpha, memory_budget=memory_budget, dense=dense)
         self.alpha = alpha
-        self._loss_options: dict[str, Any] = {"fuse": fuse, "memory_budget": memory_budget}
+        self._loss_options: dict[str, Any] = {"fuse": fuse, "memory_budget": memory_budget, "dense": dense}
 
     def _training_loss(self, model: nn.Module, inputs: dict[str, Any], **options: Any) -> Any:
         return compute_rdrop_loss(model, inputs, alpha=self.alpha, **self._loss_options, **options)
@@ -66,31 +72,41 @@ class RDropTrainer(FusedTrainer):
 class DistillationTrainer(FusedTrainer):
     """As `CrossConSTTrainer`, with the loss and the arguments of `compute_distillation_loss`.
 
-    A teacher that is wholly on the CPU is moved to the student's device. It is never trained or saved.
+    A teacher that is wholly on the CPU is moved to the student's device. It is never trained or saved. With no
+    teacher, the data has the columns `teacher_indices` and `teacher_log_probs`.
     """
 
     def __init__(
         self,
         *args: Any,
-        teacher: nn.Module,
+        teacher: nn.Module | None = None,
         alpha: float = 0.5,
         temperature: float = 1.0,
         beta: float = 0.0,
         fuse: bool = True,
         memory_budget: int | None = None,
+        dense: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        LinearDistillationLoss(alpha=alpha, temperature=temperature, beta=beta, memory_budget=memory_budget)  # checks
-        _models.check_teacher(self._core(), _models.find_core(teacher))
+        # The module checks the arguments.
+        LinearDistillationLoss(
+            alpha=alpha, temperature=temperature, beta=beta, memory_budget=memory_budget, dense=dense
+        )
         self.alpha = alpha
         self._loss_options: dict[str, Any] = {
             "temperature": temperature,
             "beta": beta,
             "fuse": fuse,
             "memory_budget": memory_budget,
+            "dense": dense,
         }
         self.teacher = teacher
+        if teacher is None:
+            self._loss_columns = TEACHER_COLUMNS
+            self.data_collator = TopKCollator(self.data_collator)
+            return
+        _models.check_teacher(self._core(), _models.find_core(teacher))
         if self.args.device.type != "cpu" and _is_unplaced(teacher):
             teacher.to(self.args.device)
 
