@@ -9,6 +9,9 @@ from mnmt.evaluation.decoder import Decoder
 from tiny import make_recipe
 
 SETTINGS = [
+    "first_weights=xavier",  # with these three, a toy model writes whole sentences soonest
+    "training.optimizer=torch",
+    "training.clip=0",
     "model.width=32",
     "model.decoder_layers=1",
     "stages.first.updates=70",

@@ -161,7 +161,7 @@ def test_a_later_release_migrates_every_format_step_by_step(tmp_path, monkeypatc
     out = half_done_criss(tmp_path)
     assert_it_finishes(out)
     assert migrated == {"recipe", "run", "data", "model", "checkpoint", "text", "round"}
-    assert json.loads((out / "run.json").read_text(encoding="utf-8"))["version"] == 4
+    assert json.loads((out / "run.json").read_text(encoding="utf-8"))["version"] == 5
     assert migrations.migrate("scores", {"nested": {"bleu": 1}}, 2, "scores.json") == {"bleu": 1}
 
 
