@@ -36,7 +36,7 @@ from mnmt.support.tables import Table
 
 STAGE = "pretrained"  # the recipe's plain cross-entropy
 BEAM = 5
-UPDATES = {"mnmt": [400, 800, 1600], "Eole": [720, 1750, 4800]}
+UPDATES = {"mnmt": [400, 800, 1600, 2000], "Eole": [720, 1750, 4800]}
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 # These and the rotary positions were chosen by validation loss, in ten runs of about a minute. They tried rates from
