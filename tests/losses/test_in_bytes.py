@@ -319,7 +319,7 @@ def test_memory_stays_within_the_budget(chunks, name):
     function, tensors, options = each_loss(tensors)[name]
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         in_half(function, tensors, target, memory_budget=budget, **options)
-    assert set(chunks) == {True}
+    assert chunks[0]  # the guard may refuse a later one on another chip's draws, and the budget must hold then too
     peak = peak_memory(profiler.profiler.kineto_results.events(), outside_products=False)
     assert budget // 3 < peak - 4 * sum(x.numel() for x in tensors) <= budget + 100 * rows
 
