@@ -3,7 +3,7 @@
 It can also make a new target for a source, as in the teacher-student method of Chen et al. (2017).
 
 Every `renew_every` updates it translates for just the batches that come next. So the cost and the memory do not grow
-with the corpus, and each translation is used once.
+with the corpus.
 """
 
 import collections
@@ -217,8 +217,8 @@ class BackTranslation(Method):
     def _translate(self, orders: dict[tuple[str, str], list[_Order]]) -> dict[_Place, _Made]:
         """The ranks share the work in turns that do not depend on their number, and each gets all the results."""
         world = self.inputs.world
-        vocabulary = self.model.vocabulary
-        turns = [(way, start) for way, own in sorted(orders.items()) for start in range(0, len(own), _LINES)]
+        lines = {way: self._lines(own) for way, own in sorted(orders.items())}
+        turns = [(way, start) for way, own in lines.items() for start in range(0, len(own), _LINES)]
         sample = None
         if self.settings.top_k and orders:
             first = min(own[0].place for own in orders.values())
@@ -226,7 +226,7 @@ class BackTranslation(Method):
         settings = DecodingSettings(beam=self.settings.beam, split_sentences=False)
         batch_tokens = self.stage.batch_tokens
 
-        made = {}
+        made: dict[_Place, _Made] = {}
         with world.together(), with_current_weights(self.translator) as translator:
             for (language, into), start in turns[world.rank :: world.size]:
                 job = start_job(
@@ -238,17 +238,34 @@ class BackTranslation(Method):
                     batch_tokens=batch_tokens,
                     first_line=start,
                 )
-                own = orders[language, into][start : start + _LINES]
-                texts = job.translate([order.text for order in own])
+                own = lines[language, into][start : start + _LINES]
+                texts = job.translate([alike[0].text for alike in own])
                 cut_short = {note.line for note in job.notes}  # most of these repeat themselves without end
-                for line, (order, text) in enumerate(zip(own, texts, strict=True), start):
-                    (pieces,) = vocabulary.encode([text], target=order.is_target)
-                    if vocabulary.unk in pieces:  # Marian and M2M100 can write what they then split otherwise
-                        continue
-                    is_loop = self.settings.drop_loops and _repeats(pieces) > order.repeats
-                    if line not in cut_short and not is_loop and 0 < len(pieces) <= self.model.card.max_length:
-                        made[order.place] = _Made(order.is_target, vocabulary.tag(into), np.array(pieces, np.int64))
+                for line, (alike, text) in enumerate(zip(own, texts, strict=True), start):
+                    if line not in cut_short:
+                        made.update(self._usable(text, into, alike))
         return dict(sorted(item for part in world.gather_objects(made) for item in part.items()))
+
+    def _lines(self, orders: list[_Order]) -> list[list[_Order]]:
+        """The orders that each translation serves. A search gives one text one result, however often it is drawn."""
+        alike = collections.defaultdict(list)
+        for order in orders:
+            alike[order.place if self.settings.top_k else order.text].append(order)
+        return list(alike.values())
+
+    def _usable(self, text: str, language: str, orders: list[_Order]) -> Iterator[tuple[_Place, _Made]]:
+        """A translation in the places that it was made for, where it is fit to train on."""
+        vocabulary = self.model.vocabulary
+        for is_target in {order.is_target for order in orders}:
+            (pieces,) = vocabulary.encode([text], target=is_target)
+            # Marian and M2M100 can write what they then split otherwise.
+            if vocabulary.unk in pieces or not 0 < len(pieces) <= self.model.card.max_length:
+                continue
+            made = _Made(is_target, vocabulary.tag(language), np.array(pieces, np.int64))
+            repeats = _repeats(pieces) if self.settings.drop_loops else 0
+            yield from (
+                (each.place, made) for each in orders if each.is_target == is_target and repeats <= each.repeats
+            )
 
 
 def _repeats(pieces: Sequence[int]) -> int:
