@@ -29,6 +29,11 @@ SIZES = {
 }
 
 
+def nllb(layers: int = 12, width: int = 1024, ffn: int = 4096, vocab: int = 256_206) -> Size:
+    """By default NLLB-600M's."""
+    return Size(ModelSettings(width=width, heads=16, ffn=ffn, encoder_layers=layers, decoder_layers=layers), vocab, 24)
+
+
 MBART = ModelSettings(
     width=1024, heads=16, ffn=4096, encoder_layers=12, decoder_layers=1, activation="gelu", learned_positions=1024,
     embedding_norm=True, tags="mbart25",

@@ -51,10 +51,10 @@ def drawn_from(streams: list[Stream], world: World, seed: int = 0, temperature: 
 class Training:
     """Set up as the trainer sets a stage up. Every update has a new batch."""
 
-    def __init__(self, network: Transformer, size: Size, stage: Stage) -> None:
-        self.world = World(choose_device())
+    def __init__(self, network: Transformer, size: Size, stage: Stage, world: World | None = None) -> None:
+        self.world = world or World(choose_device())
         self.dtype = choose_dtype(stage.precision, self.world.device)
-        self.updater = Updater(network, stage, self.dtype)
+        self.updater = Updater(network, stage, self.dtype, world=self.world)
         backends = startup.checked_backends(size.settings, stage, self.world.device, self.dtype)
         self.updater.weights.network.backends = backends
         if "graphs" not in stage.plain:
@@ -102,6 +102,8 @@ class PeerTraining:
         self.device = choose_device()
         self.dtype = choose_dtype(stage.precision, self.device)
         self._model = model
+        if stage.recompute:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         self._size = size
         self._adam = torch.optim.AdamW(model.parameters(), lr=1e-6, betas=stage.betas, fused=True)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)

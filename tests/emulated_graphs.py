@@ -20,6 +20,10 @@ from mnmt.support import graphs
 HOST_READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default}
 
 
+def ignore(*_):
+    pass
+
+
 def tensors_in(nest):
     return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
 
@@ -107,6 +111,7 @@ class Card:
         """From here on, a CPU has graphs."""
         for name in [
             "Stream",
+            "Event",
             "current_stream",
             "stream",
             "graph_pool_handle",
@@ -123,10 +128,15 @@ class Card:
         return self
 
     def Stream(self, device):
-        return SimpleNamespace(number=next(self.streams), device_index=0, wait_stream=lambda other: None)
+        return SimpleNamespace(number=next(self.streams), device_index=0, wait_stream=ignore, wait_event=ignore)
+
+    def Event(self, external):
+        """A CPU does its work in order, so there is nothing to wait for."""
+        assert external, "only an external event can be waited for outside its graph"
+        return SimpleNamespace(record=ignore)
 
     def current_stream(self, device):
-        return SimpleNamespace(wait_stream=lambda other: None)
+        return SimpleNamespace(wait_stream=ignore)
 
     @contextlib.contextmanager
     def stream(self, stream):

@@ -13,8 +13,12 @@ from mnmt.losses._inputs import Hidden
 from mnmt.losses._options import LinearDistillationOptions, LinearOptions, PairedLinearOptions
 from mnmt.losses._prepare import prepare
 from mnmt.losses._reduction import LossResult
+from mnmt_kernels.loss.adding_op import linear_loss_adding
 from mnmt_kernels.loss.linear_op import linear_loss
 from mnmt_kernels.loss.problem import Problem
+
+#: An option for mnmt's own trainer alone, with reduction="sum". Its value is a `WeightSum`.
+WEIGHT_SUM = "_weight_sum"
 
 
 def linear_cross_entropy(
@@ -142,13 +146,19 @@ def linear_top_k_distillation_loss(
 
 
 def _loss(arguments: Hidden, weigh: Weigh, given: Mapping[str, Any]) -> LossResult:
+    weight_sum = given.get(WEIGHT_SUM)
+    if weight_sum is not None:
+        given = {name: value for name, value in given.items() if name != WEIGHT_SUM}
     inputs, call = prepare(arguments, weigh, given)
     problem = _problem(inputs, call)
     is_summed = call.options.reduction != "none"
     is_early = is_summed and torch.is_grad_enabled()  # the forward computes the gradients too
     differentiable = (problem.a, problem.b, problem.weight, problem.bias)
     needs = [is_early and x is not None and x.requires_grad for x in differentiable]
-    loss, saved, *_ = linear_loss(*problem.as_arguments(), needs, is_summed, call.stats())
+    if weight_sum is None:
+        loss, saved, *_ = linear_loss(*problem.as_arguments(), needs, is_summed, call.stats())
+    else:
+        loss, saved = linear_loss_adding(problem, needs, call.stats(), weight_sum)
     return _reduction.finish(loss, "sum" if is_summed else "none", saved, problem.target, call)
 
 

@@ -46,7 +46,7 @@ class Agreement(Method):
             on_source.target,
             ce_weights=(0, 0),
             kl_weights=(0.5, 0.5),
-            **output.options,
+            **output.options_at(self.stage.terms["agreement"]),
         )
         return Result(loss)
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 from pydantic import NonNegativeFloat
 
-from mnmt.losses import linear_cross_entropy, linear_crossconst_loss
+from mnmt.losses import linear_cross_entropy
 from mnmt.training.examples import Example
 from mnmt.training.method import Method
+from mnmt.training.objectives import CrossConST, CrossEntropy
 from mnmt.training.passes import OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
 
@@ -33,25 +34,12 @@ class Augmented(Method):
         return passes
 
     def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
-        true = self._of_the_true_pair(states, output)
+        kind = CrossConST if self.stage.augmented_crossconst else CrossEntropy
+        true = kind(Stage(alpha=self.stage.augmented_crossconst)).loss(states, output)
         made = states["rewritten"]
-        rewritten, _ = linear_cross_entropy(made.decoder, output.weight, made.target, **output.options)
         alpha = 1.0 if self.stage.alpha is None else self.stage.alpha
+        rewritten, _ = linear_cross_entropy(made.decoder, output.weight, made.target, **output.options_at(alpha))
         return Result(true.loss + alpha * rewritten, {**true.figures, "rewritten": rewritten})
-
-    def _of_the_true_pair(self, states: Mapping[str, States], output: OutputLayer) -> Result:
-        true = states["translation"]
-        if not self.stage.augmented_crossconst:
-            return Result.of(*linear_cross_entropy(true.decoder, output.weight, true.target, **output.options))
-        loss, stats = linear_crossconst_loss(
-            true.decoder,
-            states["copy"].decoder,
-            output.weight,
-            true.target,
-            alpha=self.stage.augmented_crossconst,
-            **output.options,
-        )
-        return Result.of(loss, stats)
 
 
 METHOD = Augmented

@@ -99,6 +99,7 @@ class BackTranslation(Method):
         back_translation: Table | None = None
 
     stage: Keys
+    translates = True
 
     @property
     def settings(self) -> Table:

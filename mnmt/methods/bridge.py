@@ -40,7 +40,7 @@ class Bridge(Method):
             states["translation"].target,
             ce_weights=(0.5, 0.5),
             kl_weights=(alpha / 2, alpha / 2),
-            **output.options,
+            **output.options_at(),
         )
         return Result.of(loss, stats)
 

@@ -46,7 +46,7 @@ class Distill(Method):
             alpha=0.5 if self.stage.alpha is None else self.stage.alpha,
             temperature=self.stage.distill_temperature,
             beta=self.stage.distill_beta,
-            **output.options,
+            **output.options_at(),
         )
         return Result(loss, {**Result.of(loss, stats).figures, "kl": stats.divergence})
 

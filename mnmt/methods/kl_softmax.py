@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from mnmt.losses import linear_consistency_loss, linear_cross_entropy
+from mnmt.losses import linear_consistency_loss
 from mnmt.training.examples import Example
 from mnmt.training.method import Method
+from mnmt.training.objectives import CrossEntropy
 from mnmt.training.passes import OutputLayer, Pass, Result, States
 
 
@@ -24,7 +25,7 @@ class KLSoftmax(Method):
 
     def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         translation = states["translation"]
-        ce = Result.of(*linear_cross_entropy(translation.decoder, output.weight, translation.target, **output.options))
+        ce = CrossEntropy(self.stage).loss(states, output)
         fixed = output.detached()
         kl, _ = linear_consistency_loss(
             states["fixed_translation"].decoder,

@@ -69,9 +69,11 @@ class Projection(Method):
             self._held_out.setdefault(inputs.data.vocabulary.tag(stream.target), []).append(stream)
         self._directions: dict[int, Tensor] = {}  # likewise. Each is laid out like the gradient
         self._updates_left = 0
+        self.vectors = len(self._held_out)
 
     def before_update(self, upcoming: Iterator[Drawn]) -> None:
         if self._updates_left == 0:
+            self._directions.clear()  # or the old and the new would be in memory together
             self._directions = {tag: self._direction(streams) for tag, streams in self._held_out.items()}
             self._updates_left = self.settings.renew_every
         self._updates_left -= 1
@@ -128,7 +130,7 @@ class Projection(Method):
         world.add_up(weights.gradient)  # which is zero between updates, and so was free to use
 
         norm = _dot(weights.gradient, weights.gradient).sqrt().float()
-        direction = torch.where(norm.isfinite() & (norm > 0), weights.gradient / norm, 0)
+        direction = (weights.gradient / norm).masked_fill_(~(norm.isfinite() & (norm > 0)), 0)
         weights.gradient.zero_()
         return direction
 

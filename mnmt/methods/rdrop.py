@@ -34,7 +34,7 @@ class RDrop(Method):
             states["translation"].target,
             alpha=5.0 if self.stage.alpha is None else self.stage.alpha,
             detach_paired=self.stage.stop_gradient,
-            **output.options,
+            **output.options_at(),
         )
         return Result.of(loss, stats)
 

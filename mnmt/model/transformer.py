@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mnmt.model.attention import attend
 from mnmt.model.linear import Linear, linear
@@ -204,6 +205,7 @@ class Transformer(nn.Module):
         self.settings = settings
         self.max_length = max_length
         self.backends = Backends()
+        self.recomputes = False  # True: the backward computes each layer again from its input
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
         if settings.dispos:
@@ -278,24 +280,21 @@ class Transformer(nn.Module):
 
     def encode(self, source: Packed, dtype: torch.dtype | None = None) -> Tensor:
         """The encoder's last states, in `dtype` or else the embedding's."""
-        branches: list[Branch] = []
-        for layer in cast(Sequence[EncoderLayer], self.encoder):
-            branches += layer.branches(source, self.backends.attention)
+        layers = [each.branches(source, self.backends.attention) for each in cast(Sequence[EncoderLayer], self.encoder)]
         x = self.encoder_input(self.embedding(source.tokens), source.positions)
-        return self._stack(x, branches, self.encoder_norm, keys=source.dropout_keys, last_dtype=dtype or x.dtype)
+        return self._stack(x, layers, self.encoder_norm, keys=source.dropout_keys, last_dtype=dtype or x.dtype)
 
     def decode(self, previous: Packed, memory: Tensor, source: Packed) -> Tensor:
         """The decoder's last states. Their `logits` are left to the loss, which never holds them all."""
-        branches: list[Branch] = []
-        for layer in cast(Sequence[DecoderLayer], self.decoder):
-            branches += layer.branches(previous, memory, source, self.backends.attention)
+        decoder = cast(Sequence[DecoderLayer], self.decoder)
+        layers = [each.branches(previous, memory, source, self.backends.attention) for each in decoder]
         x = self.decoder_input(self.embedding(previous.tokens), previous.positions)
-        return self._stack(x, branches, self.decoder_norm, keys=previous.dropout_keys, last_dtype=self.product_dtype)
+        return self._stack(x, layers, self.decoder_norm, keys=previous.dropout_keys, last_dtype=self.product_dtype)
 
     def decode_step(self, tokens: Tensor, position: Tensor, branches: Sequence[Branch]) -> Tensor:
         """`decode` for one token of each beam, all at one `position`, [1], through the layers' `cached_branches`."""
         x = self.decoder_input(self.embedding(tokens), position)
-        return self._stack(x, branches, self.decoder_norm, keys=None, last_dtype=self.product_dtype)
+        return self._stack(x, [branches], self.decoder_norm, keys=None, last_dtype=self.product_dtype)
 
     def forward(self, source: Packed, previous: Packed) -> Tensor:
         """The decoder's last states, [T, width]. `previous` holds the token before each target token."""
@@ -303,13 +302,19 @@ class Transformer(nn.Module):
         return self.decode(previous, memory, source)
 
     def _stack(
-        self, x: Tensor, branches: Sequence[Branch], last_norm: nn.Module, keys: Tensor | None, last_dtype: torch.dtype
+        self,
+        x: Tensor,
+        layers: Sequence[Sequence[Branch]],
+        last_norm: nn.Module,
+        keys: Tensor | None,
+        last_dtype: torch.dtype,
     ) -> Tensor:
-        """Takes the embeddings `x` through the branches.
+        """Takes the embeddings `x` through the layers' branches.
 
         One kernel joins each branch to the residual stream, which is float32, and makes the next branch's input. So
         with pre-norm it applies the next block's norm, and with post-norm its own block's.
         """
+        branches = [branch for layer in layers for branch in layer]
         is_post = self.settings.norm == "post"
         # Site 0 takes the embeddings, and site i follows branch i. Each site has a norm and an output dtype.
         norms: list[nn.Module] = [block.norm for block, _ in branches]
@@ -319,8 +324,11 @@ class Transformer(nn.Module):
         if backend == "auto":
             backend = "cpu" if x.is_cpu and x.itemsize <= 4 else "torch"
 
-        def join(site: int, branch: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        def join(site: int, branch: Tensor, stream: Tensor | None) -> tuple[Tensor, Tensor]:
             """The next branch's input, and the stream."""
+            block = branches[site - 1][0] if site else None
+            bias = block.out.bias if block else None
+            residual = stream if block and block.has_residual else None
             norm = norms[site]
             if isinstance(norm, nn.LayerNorm):
                 inputs = Inputs(branch, bias, residual, gain=norm.weight, shift=norm.bias, keys=keys)
@@ -332,11 +340,23 @@ class Transformer(nn.Module):
                 return outputs.normed, cast(Tensor, outputs.wide)
             return outputs.normed, outputs.total
 
-        x, stream = join(0, x, bias=None, residual=None)
-        for site, (block, branch) in enumerate(branches, 1):
-            x = linear(branch(x), block.out.weight)  # `join` adds the bias
-            x, stream = join(site, x, bias=block.out.bias, residual=stream if block.has_residual else None)
-        return x
+        def through(sites: range, x: Tensor, stream: Tensor | None) -> tuple[Tensor, Tensor | None]:
+            """One layer. It ends with a product, whose result no backward needs, so that is not computed again."""
+            for site in sites:
+                x, stream = join(site, x, stream)
+                block, branch = branches[site]
+                x = linear(branch(x), block.out.weight)  # `join` adds the bias
+            return x, stream
+
+        run: Callable[..., tuple[Tensor, Tensor | None]] = through
+        if self.recomputes and torch.is_grad_enabled():  # dropout follows from the keys, and draws no random number
+            run = functools.partial(checkpoint, through, use_reentrant=False, preserve_rng_state=False)
+        stream = None
+        first = 0
+        for layer in layers:
+            x, stream = run(range(first, first + len(layer)), x, stream)
+            first += len(layer)
+        return join(first, x, stream)[0]
 
 
 def _last_norm(settings: ModelSettings) -> nn.Module:

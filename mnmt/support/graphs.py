@@ -143,10 +143,11 @@ class Graphs:
         self._runs: collections.Counter[Hashable] = collections.Counter()
         self._warm: set[Hashable] = set()
 
-    def run(self, key: Hashable, step: Callable[[Any], None], inputs: Any) -> None:
+    def run(self, key: Hashable, step: Callable[[Any], None], inputs: Any, rewind: Step = lambda: None) -> None:
         """`step(inputs)`, with the nested tuples `inputs` on the device.
 
-        Calls with one key must differ in nothing but the values in their tensors.
+        Calls with one key must differ in nothing but the values in their tensors. A step that runs out of memory
+        is taken again, once the graphs have given up theirs, and `rewind` has undone what it did.
         """
         if key in self._captured:
             map_tensors(self._copy, self._captured[key].inputs, inputs)
@@ -162,14 +163,14 @@ class Graphs:
         bound = functools.partial(step, own)
         was_warm = key in self._warm
         if not was_warm:
-            self._warm_up(self.recorder, bound)
+            self._warm_up(self.recorder, bound, rewind)
             self._warm.add(key)
         try:
             self._captured[key] = _Captured(own, self.recorder.capture(bound))
         except Exception as error:
             self.give_up(f"a capture failed ({describe(error)})")
         if was_warm:  # its graph had been dropped, and nothing has taken the step yet
-            self.run(key, step, inputs)
+            self.run(key, step, inputs, rewind)
 
     def drop(self) -> None:
         """Frees the graphs and their memory. Each is captured again when its key recurs."""
@@ -184,7 +185,7 @@ class Graphs:
         self.recorder = None
         self._captured.clear()
 
-    def _warm_up(self, recorder: Recorder, step: Step) -> None:
+    def _warm_up(self, recorder: Recorder, step: Step, rewind: Step) -> None:
         """It cannot use the graphs' memory. If it needs that, they are dropped, to be captured again as they recur."""
         try:
             recorder.warm_up(step)
@@ -194,6 +195,7 @@ class Graphs:
                 raise
         # Outside the handler, whose traceback holds on to the failed step's memory.
         self.drop()
+        recorder.warm_up(rewind)
         recorder.warm_up(step)
 
     def _copy(self, destination: Tensor, source: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from mnmt.support.errors import MnmtError
@@ -25,6 +26,10 @@ _HELD = ".held"  # in a scratch folder: its writer has had the lock, so a free l
 # No output may replace these files, in a folder that is a run's, a stage's, a model's or prepared data.
 _FOLDER_MARKS = ("run.json", "last.safetensors", "model.json", "data.json")
 _RUN_FILES = (*_FOLDER_MARKS, "weights.safetensors", "vocabulary.model", "log.jsonl", "*.tokens", "*.offsets")
+_DTYPE_NAMES = {
+    torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64",
+    torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
+}  # fmt: skip
 
 
 class DamagedError(MnmtError):
@@ -201,6 +206,35 @@ def write_tensors(
     with replacing(path) as partial:
         safetensors.torch.save_file(dict(tensors), partial, metadata)
         partial.chmod(partial.parent.stat().st_mode & 0o666)  # by the umask; safetensors leaves it private
+
+
+@contextlib.contextmanager
+def writing_tensors(
+    path: Path, like: Mapping[str, Tensor], header: str
+) -> Iterator[Callable[[Iterable[Tensor]], None]]:
+    """`write_tensors` of tensors that never exist all at once, which safetensors' own writer needs.
+
+    It gives a function, which must be handed tensors with the shapes and dtypes of those in `like`, in that order.
+    """
+    entries: dict[str, Any] = {"__metadata__": {"mnmt": header}}
+    end = 0
+    for name, tensor in like.items():
+        offsets = [end, end := end + tensor.nbytes]
+        entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+
+    with replacing(path) as partial, partial.open("wb") as file:
+
+        def write(tensors: Iterable[Tensor]) -> None:
+            with writing(path):
+                for tensor in tensors:
+                    if tensor.numel():
+                        file.write(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+
+        file.write(len(text).to_bytes(8, "little") + text)
+        yield write
+        assert file.tell() == 8 + len(text) + end
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -7,16 +7,22 @@ import importlib
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mnmt.support import contact
 from mnmt.support.devices import choose_device
 from mnmt.support.errors import MnmtError
 
 _T = TypeVar("_T")
+#: A collective that has begun.
+Transfer: TypeAlias = dist.Work
+# torch 2.13 renamed these two.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +80,28 @@ class World:
         if self.size > 1:
             dist.broadcast(values, src=0)
 
+    def add_up_for(self, owners: range, values: Tensor) -> list[Transfer]:
+        """Begins to give each owner the sum of its equal part of a tensor on the device. Its other parts are spoilt."""
+        if self.size == 1:
+            return []
+        parts = values.chunk(len(owners))
+        if self._in_one_call(owners):
+            return [_reduce_scatter(parts[self.rank], values, async_op=True)]
+        return [dist.reduce(part, owner, async_op=True) for owner, part in zip(owners, parts, strict=True)]
+
+    def share_from(self, owners: range, values: Tensor) -> list[Transfer]:
+        """Begins to replace each equal part of a tensor on the device by its owner's."""
+        if self.size == 1:
+            return []
+        parts = values.chunk(len(owners))
+        if self._in_one_call(owners):
+            return [_all_gather(values, parts[self.rank], async_op=True)]
+        return [dist.broadcast(part, owner, async_op=True) for owner, part in zip(owners, parts, strict=True)]
+
+    def _in_one_call(self, owners: range) -> bool:
+        """NCCL does these in place. gloo would copy the tensor, and send all of the sum to every process."""
+        return len(owners) == self.size and self.device.type == "cuda"
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """All processes leave this block at once. If it fails in one, all raise with that cause, and none hangs."""
@@ -121,13 +149,21 @@ def join(device_name: str) -> Iterator[World]:
     ours = not dist.is_initialized()  # a process group that the caller started is the caller's to destroy
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once.
+    # The others wait here while one prepares or embeds a corpus. A process that dies ends the wait at once, and
+    # `contact` ends it for a machine that does.
+    before = contact.descriptors()
     host_group = weakref.ref(dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30)))
     try:
-        yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=host_group)
-    except BaseException:
+        with contact.watching(contact.descriptors() - before, dist.get_rank()):
+            yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=host_group)
+    except BaseException as error:
         # With peers still inside a collective, tearing NCCL down could block the exit that frees them.
         ours = ours and device.type != "cuda"
+        if isinstance(error, RuntimeError) and "gloo/transport" in str(error):
+            raise MnmtError(
+                f"rank {dist.get_rank()} has lost another process. What was saved is whole, and the same command "
+                f"resumes from it. ({error})"
+            ) from None
         raise
     finally:
         dist.destroy_process_group(host_group())

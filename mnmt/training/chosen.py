@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, NonNegativeFloat, SerializerFunctionWrapHandler, create_model, model_serializer
@@ -136,13 +136,19 @@ class Methods:
         first, *others = [*parts, *(name for name in self._by_name if name != self.stage.objective)]
         return f"{first} with {' and '.join(others)}" if others else first
 
-    @contextlib.contextmanager
-    def around_backward(self, batch: Batch) -> Iterator[None]:
-        """That of each method."""
-        with contextlib.ExitStack() as stack:
-            for method in self:
-                stack.enter_context(method.around_backward(batch))
-            yield
+    @property
+    def around_backward(self) -> Callable[[Batch], contextlib.AbstractContextManager[None]] | None:
+        """That of each method, or None if none has one."""
+        methods = [method for method in self if type(method).around_backward is not Method.around_backward]
+
+        @contextlib.contextmanager
+        def around(batch: Batch) -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for method in methods:
+                    stack.enter_context(method.around_backward(batch))
+                yield
+
+        return around if methods else None
 
     def state(self) -> dict[str, Tensor]:
         """For the checkpoint, with each method's name in front of its tensors' names."""

@@ -93,7 +93,7 @@ def fitted_stage(recipe: Recipe, name: str, data: PreparedData, *, on_gpu: bool,
         return stage
 
     tokens_in_an_update = stage.batch_tokens * stage.accumulate * processes
-    updates = int(float(f"{share * row.epochs * _tokens(streams) / tokens_in_an_update:.2g}"))
+    updates = int(float(f"{share * row.epochs * tokens_of(streams) / tokens_in_an_update:.2g}"))
     updates = min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES)
     stage = _where_left_out(stage, updates=updates, validate_every=min(1000, updates // _VALIDATIONS))
     # Scores stall while the rate is high, and rise again as it falls. So a short wait would stop a stage too soon.
@@ -121,7 +121,7 @@ def described(recipe: Recipe, names: Sequence[str], *, is_first: bool) -> list[s
     return lines
 
 
-def _tokens(streams: Sequence[Stream]) -> float:
+def tokens_of(streams: Sequence[Stream]) -> float:
     """As `batch_tokens` counts them, from a sample of each stream."""
     total = 0.0
     for stream in filter(len, streams):

@@ -18,7 +18,8 @@ from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder
 
 FILE_NAME = "run.json"
-HARMLESS = {"log_every", "save_every", "keep_snapshots", "keep_best", "plain"}  # no weight changes, but by rounding
+#: They change no weight, but by rounding.
+HARMLESS = {"log_every", "save_every", "keep_snapshots", "keep_best", "plain", "recompute"}
 
 
 class RunFolder:

@@ -89,9 +89,11 @@ def _as_constants(network: Transformer) -> Iterator[None]:
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     for parameter in trained:
         parameter.requires_grad_(False)
+    recomputes, network.recomputes = network.recomputes, False  # by the backward they are constants no more
     try:
         yield
     finally:
+        network.recomputes = recomputes
         for parameter in trained:
             parameter.requires_grad_(True)
 

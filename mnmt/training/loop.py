@@ -1,5 +1,6 @@
 """Trains one stage: its updates, and between them the log, the validations and the checkpoints."""
 
+import dataclasses
 import datetime
 import functools
 import time
@@ -12,7 +13,7 @@ from mnmt.decoding.translator import Translator
 from mnmt.model.folder import Model
 from mnmt.support.devices import choose_dtype
 from mnmt.support.terminal import console, progress_bar
-from mnmt.training import startup
+from mnmt.training import checkpoint, startup
 from mnmt.training.chosen import Methods
 from mnmt.training.feed import Feed, batches_in_an_epoch
 from mnmt.training.journal import Journal
@@ -20,13 +21,11 @@ from mnmt.training.memory import explaining_memory
 from mnmt.training.method import StageInputs
 from mnmt.training.optimizer import Status
 from mnmt.training.progress import Header, Origin, Progress
-from mnmt.training.stage_folder import CHECKPOINT, StageFolder
+from mnmt.training.stage_folder import StageFolder
 from mnmt.training.stopping import StopSignals
 from mnmt.training.teacher import Teacher
 from mnmt.training.update import Updater
 from mnmt.training.validation import Validator
-
-_WEIGHT = "weight."  # in front of their names in a checkpoint
 
 
 class StageTrainer:
@@ -56,9 +55,12 @@ class StageTrainer:
         teacher = None
         if teacher_folder is not None:
             teacher = Teacher.load(teacher_folder, max_length=model.card.max_length, device=device, dtype=self.dtype)
-        self.updater = Updater(model.network.to(device), self.stage, self.dtype, teacher, methods.figures)
-        # On a CPU, float32 decodes faster.
-        self.translator = Translator(model, torch.float32 if device.type == "cpu" else self.dtype)
+        self.updater = Updater(model.network.to(device), self.stage, self.dtype, teacher, methods.figures, self.world)
+        if device.type == "cpu":  # where float32 decodes faster
+            self.translator = Translator(model, torch.float32)
+        else:  # with the half-precision weights that there are already
+            shared = dataclasses.replace(model, network=self.updater.weights.shared_network())
+            self.translator = Translator(shared, self.dtype)
         for method in methods:
             method.attach(model, self.updater, self.translator)
 
@@ -274,20 +276,9 @@ class StageTrainer:
         progress = self.progress
         if progress.validated_update != progress.update:  # ruined weights must not replace good ones
             self.validator.check_finite(self.model, self.updater, self.world, update=progress.update)
-        self.world.lead(self._write_checkpoint)
-
-    def _write_checkpoint(self) -> None:
-        optimizer = self.updater.optimizer
-        scaler = optimizer.loss_scale.state()
-        weights = {_WEIGHT + name: weight for name, weight in self.model.network.state_dict().items()}
-        header = Header(stage=self.stage, progress=self.progress, scaler=scaler, origin=self.origin)
-        self.folder.save_checkpoint(header, weights | optimizer.moments() | self.methods.state())
+        scaler = self.updater.optimizer.loss_scale.state()
+        header = Header(stage=self.stage, progress=progress, scaler=scaler, origin=self.origin)
+        checkpoint.save(self.folder, header, self.model, self.updater, self.methods, self.world)
 
     def _restore(self) -> None:
-        header = self.folder.header()
-        assert header is not None
-        tensors = self.folder.tensors()
-        weights = {name.removeprefix(_WEIGHT): x for name, x in tensors.items() if name.startswith(_WEIGHT)}
-        self.model.set_weights(weights, self.folder.path / CHECKPOINT)
-        self.updater.optimizer.restore(tensors, header.progress.update, header.scaler)
-        self.methods.restore(tensors, saved_with=header.stage)
+        checkpoint.restore(self.folder, self.model, self.updater, self.methods)

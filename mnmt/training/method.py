@@ -54,6 +54,9 @@ class Method:
     is_for_zero_shot: ClassVar[bool] = True
     #: Whether every batch must have a single target language.
     batches_by_target: ClassVar[bool] = False
+    #: For the estimate of memory: whether it translates, and how many vectors like the gradient it keeps.
+    translates: ClassVar[bool] = False
+    vectors: int = 0
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage

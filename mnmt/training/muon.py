@@ -4,15 +4,14 @@ A step is scaled to the size of Adam's (Liu et al., 2025), so one learning rate 
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mnmt.training.stage import Stage
-from mnmt.training.weights import Weights
 
 _ADAMS_SIZE = 0.2  # the root mean square of its step, over the rate
-_AT_ONCE = 2**24  # elements, which bounds the working memory
 # Each (a, b, c) takes a singular value s to a·s + b·s³ + c·s⁵. It is the quintic that comes closest to 1 over the range
 # that the one before leaves (Amsel et al., 2025), with 2% to spare for rounding. All take 0.004…1 into 0.84…1.15.
 _QUINTICS = ((8.177, -23.179, 16.505), (3.906, -2.8, 0.512), (3.292, -2.379, 0.468), (2.308, -1.63, 0.391))
@@ -34,14 +33,14 @@ def orthogonalised(matrices: Tensor, dtype: torch.dtype, epsilon: float) -> Tens
 class Muon:
     """All that changes between steps is a tensor on the device, so a CUDA graph can replay a step."""
 
-    def __init__(self, weights: Weights, stage: Stage, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], gradients: Sequence[Tensor], stage: Stage, dtype: torch.dtype
+    ) -> None:
+        """Each of the weights and of their gradients is a batch of matrices, [count, rows, columns]."""
         self.stage = stage
         self.dtype = dtype
-        self.momentum = torch.zeros_like(weights.values[: weights.stacked_size])
-        self._batches: list[tuple[Tensor, ...]] = []  # each has the weights, gradients and momenta of one shape
-        for stacks in zip(*map(weights.stacks, (weights.values, weights.gradient, self.momentum)), strict=True):
-            count = max(1, _AT_ONCE // stacks[0][0].numel())
-            self._batches += zip(*(stack.split(count) for stack in stacks), strict=True)
+        self.momenta = [torch.zeros_like(batch) for batch in weights]
+        self._batches = list(zip(weights, gradients, self.momenta, strict=True))
 
     def step(self, rate: Tensor, divisor: Tensor, skip: Tensor) -> None:
         """Steps on the gradient divided by `divisor`, and leaves that gradient spoilt. All three are scalars."""

@@ -20,7 +20,9 @@ class CrossEntropy(Method):
 
     def loss(self, states: Mapping[str, States], output: OutputLayer) -> Result:
         translation = states["translation"]
-        loss, stats = linear_cross_entropy(translation.decoder, output.weight, translation.target, **output.options)
+        loss, stats = linear_cross_entropy(
+            translation.decoder, output.weight, translation.target, **output.options_at()
+        )
         return Result.of(loss, stats)
 
 
@@ -50,6 +52,6 @@ class CrossConST(Method):
             states["translation"].target,
             alpha=0.25 if self.stage.alpha is None else self.stage.alpha,
             detach_paired=self.stage.stop_gradient,
-            **output.options,
+            **output.options_at(),
         )
         return Result.of(loss, stats)

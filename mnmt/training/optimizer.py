@@ -3,18 +3,23 @@
 The host learns what happened only when it calls `Optimizer.read`.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mnmt.support.errors import MnmtError
-from mnmt.training.adam import ApexAdam, TorchAdam
+from mnmt.support.world import World
+from mnmt.training.adam import MOMENTS, ApexAdam, TorchAdam
 from mnmt.training.muon import Muon
+from mnmt.training.shares import Bucket
 from mnmt.training.stage import Stage
 from mnmt.training.weights import BLOCK, Weights
 
+_MOMENTUM = "momentum"
 _FIRST_SCALE = 2.0**16
 _LEAST_SCALE = 2.0**-14
 _GROWTH_INTERVAL = 2000  # updates between two doublings of the loss scale
@@ -80,26 +85,56 @@ class Status:
 
 
 class Optimizer:
-    """Turns the gradient in `weights` into an update. All its state is on the device, so a graph can replay a step."""
+    """Turns the gradient in `weights` into an update of this rank's parts, and keeps state for those alone.
 
-    def __init__(self, weights: Weights, stage: Stage, dtype: torch.dtype) -> None:
+    All that state is on the device, so a graph can replay a step.
+    """
+
+    def __init__(
+        self, weights: Weights, stage: Stage, dtype: torch.dtype, buckets: Sequence[Bucket], rank: int = 0
+    ) -> None:
         self.weights = weights
         self.stage = stage
-        adam_class = ApexAdam if stage.optimizer == "apex" else TorchAdam
+        own = [bucket for bucket in buckets if rank in bucket.owners]
+        self._others = [
+            weights.gradient[each.part(other)] for each in buckets for other in each.owners if other != rank
+        ]
+
         # Muon has the stacked matrices, if there are any, and Adam all the rest.
-        self.muon = Muon(weights, stage, dtype)
-        self.adam = adam_class(weights.values[weights.stacked_size :], weights.gradient[weights.stacked_size :], stage)
+        def matrices(vector: Tensor) -> list[Tensor]:
+            return [vector[bucket.part(rank)].view(-1, *bucket.matrix) for bucket in own if bucket.matrix]
+
+        def rest(vector: Tensor) -> list[Tensor]:
+            return [vector[bucket.part(rank)] for bucket in own if not bucket.matrix] or [vector[:0]]
+
+        self.muon = Muon(matrices(weights.values), matrices(weights.gradient), stage, dtype)
+        adam_class = ApexAdam if stage.optimizer == "apex" else TorchAdam
+        self.adam = adam_class(rest(weights.values), rest(weights.gradient), stage)
+        #: Each kind of state, as pairs of its tensors and their places in the gradient's vector.
+        self._state = {
+            kind: list(zip(self.adam.moments[kind], rest(weights.gradient), strict=True)) for kind in MOMENTS
+        }
+        if weights.stacked_size:
+            self._state[_MOMENTUM] = list(zip(self.muon.momenta, matrices(weights.gradient), strict=True))
+
         self.loss_scale = LossScale(dtype == torch.float16, weights.values.device)
         self._updates = weights.values.new_zeros((), dtype=torch.float64)
+        self._square = weights.values.new_zeros((), dtype=torch.float64)  # of the summed gradient's norm
         self._norm = weights.values.new_zeros(())
         self._has_diverged = weights.values.new_zeros((), dtype=torch.bool)  # from then on, every update is skipped
 
-    def step(self) -> Tensor:
-        """Applies the gradient, unless it is not finite, and clears it. Returns whether it was applied."""
-        gradient = self.weights.gradient
+    def measure(self, world: World) -> None:
+        """Before each step, once every part's owner has the sum of its gradient."""
+        if self._others:
+            torch._foreach_zero_(self._others)
         # In two steps, since one float32 sum over so many terms would lose digits on a CPU.
-        block_norms = gradient.view(-1, BLOCK).norm(dim=1)
-        norm = block_norms.norm(dtype=torch.float64).float() / self.loss_scale.value
+        block_norms = self.weights.gradient.view(-1, BLOCK).norm(dim=1)
+        torch.square(block_norms.norm(dtype=torch.float64), out=self._square)
+        world.add_up(self._square)
+
+    def step(self) -> Tensor:
+        """Applies the gradient to `values`, unless it is not finite, and clears it. Returns whether it was applied."""
+        norm = self._square.sqrt().float() / self.loss_scale.value
         # After a divergence its norm stays, which is not finite, and so no later update is applied.
         self._norm.copy_(torch.where(self._has_diverged, self._norm, norm))
         applied = self._norm.isfinite()
@@ -110,12 +145,11 @@ class Optimizer:
         update = self._updates + 1
         rate = learning_rate(self.stage, update)
         self.adam.step(update, rate, divisor, skip=~applied)
-        if self.weights.stacked_size:
+        if self.muon.momenta:
             self.muon.step(rate, divisor, skip=~applied)
         self._updates.copy_(torch.where(applied, update, self._updates))
         self._has_diverged |= self.loss_scale.adapt(applied)
-        gradient.zero_()
-        self.weights.cast_trained()
+        self.weights.gradient.zero_()
         return applied
 
     def read(self) -> Status:
@@ -129,20 +163,40 @@ class Optimizer:
             raise diverged(f"the loss or its gradient is {norm} at update {updates + 1:.0f}")
         return Status(updates=int(updates), learning_rate=rate, gradient_norm=norm, loss_scale=scale)
 
-    def moments(self) -> dict[str, Tensor]:
-        """Views of its state, by their names in a checkpoint. They are the same for torch's Adam and apex's."""
-        weights = self.weights
-        kinds = {kind: weights.named(vector, weights.stacked_size) for kind, vector in self.adam.moments.items()}
-        kinds["momentum"] = weights.named(self.muon.momentum)
-        return {f"{kind}.{name}": view for kind, views in kinds.items() for name, view in views.items()}
+    # The gradient's vector is not in use between updates. So each kind of state is laid out there in turn, to be saved
+    # or restored by parameter, whatever the number of ranks.
 
-    def restore(self, moments: dict[str, Tensor], updates: int, loss_scale: dict[str, Any]) -> None:
+    def views(self) -> dict[str, dict[str, Tensor]]:
+        """For each kind of state, the views of that vector by their names in a checkpoint."""
+        weights = self.weights
+        matrices = weights.named(weights.gradient[: weights.stacked_size])
+        rest = {name: view for name, view in weights.named(weights.gradient).items() if name not in matrices}
+        return {
+            kind: {f"{kind}.{name}": view for name, view in (matrices if kind == _MOMENTUM else rest).items()}
+            for kind in self._state
+        }
+
+    @contextlib.contextmanager
+    def laid_out(self, kind: str) -> Iterator[None]:
+        """Within it, the gradient's vector holds this rank's parts of that state."""
+        try:
+            for state, place in self._state[kind]:
+                place.copy_(state)
+            yield
+        finally:
+            self.weights.gradient.zero_()
+
+    def restore(self, moments: Mapping[str, Tensor], updates: int, loss_scale: dict[str, Any]) -> None:
         """After the weights were restored. Everything is written in place, where a CUDA graph expects it.
 
         A parameter that was frozen until now, or had another optimizer, has no moments, and starts from zeros.
         """
-        for name, view in self.moments().items():
-            view.copy_(moments.get(name, view.new_zeros(())))
+        for kind, views in self.views().items():
+            self.weights.gradient.zero_()
+            for name in views.keys() & moments.keys():
+                views[name].copy_(moments[name])
+            for state, place in self._state[kind]:
+                state.copy_(place)
         self._updates.fill_(updates)
         self._has_diverged.fill_(False)
         self.loss_scale.restore(loss_scale)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mnmt.losses import LossStats
+from mnmt.losses._linear import WEIGHT_SUM
 from mnmt.training.examples import Example
+from mnmt_kernels.loss.adding_op import WeightSum
 
 #: The target of a row that has none: filler, or a tag that the decoder is given.
 IGNORED = -100
@@ -52,6 +54,17 @@ class OutputLayer:
     weight: Tensor  # [vocabulary, width]
     options: Mapping[str, Any]  # for any `linear_` loss, which then returns its sum over the tokens, and its stats
     teacher: "OutputLayer | None" = None  # that of the stage's teacher
+    weight_sum: WeightSum | None = None  # in an update that trains the weight
+
+    def options_at(self, factor: float = 1.0) -> Mapping[str, Any]:
+        """`options`, for a loss that is multiplied by just this number on its way into the batch's loss.
+
+        The loss then adds the weight's gradient straight to the update's, which spares a float32 copy of the weight.
+        """
+        if self.weight_sum is None:
+            return self.options
+        total, upstream = self.weight_sum
+        return {**self.options, WEIGHT_SUM: WeightSum(total, upstream if factor == 1 else upstream * factor)}
 
     def detached(self) -> "OutputLayer":
         """The same layer, which gets no gradient."""

@@ -12,8 +12,10 @@ import torch
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
+from mnmt.model.folder import read_card
 from mnmt.model.tags import tags_source
 from mnmt.support import storage, world
+from mnmt.support.devices import choose_dtype
 from mnmt.support.errors import MnmtError
 from mnmt.support.settings import changes, with_defaults
 from mnmt.support.terminal import console
@@ -22,6 +24,7 @@ from mnmt.training import defaults, feed, fitting, journal, memory
 from mnmt.training.adam import check_apex
 from mnmt.training.chosen import Methods
 from mnmt.training.folder import HARMLESS, RunFolder
+from mnmt.training.footprint import Job
 from mnmt.training.lineage import Lineage
 from mnmt.training.loop import StageTrainer
 from mnmt.training.method import StageInputs
@@ -77,7 +80,7 @@ def train_stages(
     with world.together():
         recipe = defaults.from_models(recipe)
         for name in names:
-            memory.check_model_fits(recipe.model, world.device, recipe.stages[name].freeze)
+            memory.check_model_fits(recipe.model, memory.machine_of(world), recipe.stages[name].freeze)
     world.lead(lambda: _prepare_data(recipe, run, allow_changes))
     # What is wrong with a later stage is said now, and not after hours of the earlier ones.
     with world.together():
@@ -229,7 +232,38 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
         _warn_if_cut_short(stage, folder)
     if stage.optimizer == "apex" and not folder.has_finished():
         check_apex(world.device)
-    return _Plan(folder, inputs, methods, Validator(name, stage, data, trained=lineage.directions(name)))
+    plan = _Plan(folder, inputs, methods, Validator(name, stage, data, trained=lineage.directions(name)))
+    stored = folder.header()
+    if not (stored.progress.has_finished(stage) if stored else folder.is_only_a_model()):
+        memory.check_stage_fits(
+            name,
+            _job(recipe, plan),
+            memory.machine_of(world),
+            starts_trained=bool(stage.start_from or recipe.initial_model),
+            has_begun=stored is not None,
+        )
+    return plan
+
+
+def _job(recipe: Recipe, plan: _Plan) -> Job:
+    methods = plan.methods
+    stage = methods.stage
+    teacher = None
+    if methods.teacher in recipe.stages:
+        teacher = recipe.model_of(methods.teacher)
+    elif methods.teacher is not None:
+        teacher = read_card(Path(methods.teacher)).model
+    return Job(
+        model=plan.inputs.architecture,
+        pieces=len(plan.inputs.data.vocabulary),
+        stage=stage,
+        passes=list((methods.denoising if stage.denoising == 1 else methods.translating).passes.values()),
+        dtype=choose_dtype(stage.precision, plan.inputs.world.device),
+        tokens=fitting.tokens_of(plan.inputs.streams),
+        teacher=teacher,
+        vectors=sum(method.vectors for method in methods),
+        translates=plan.validator.sample is not None or any(method.translates for method in methods),
+    )
 
 
 def _updates_of_its_epochs(stage: Stage, folder: StageFolder, inputs: StageInputs) -> int:

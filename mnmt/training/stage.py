@@ -116,6 +116,8 @@ class Stage(Settings):
     """Micro-batches of each process in an update"""
     precision: Precision = "auto"
     """Of the matrix products"""
+    recompute: bool = False
+    """Keep only each layer's input for the backward, which computes the rest again. The gradient is the same"""
     plain: list[Literal["loss", "add_norm", "attention", "graphs"]] = []
     """The fast parts to replace by plain torch: any of `"loss"`, `"add_norm"`, `"attention"` and `"graphs"`"""
 

@@ -1,7 +1,8 @@
 """A stage's folder. It is itself the stage's best model, and also has its checkpoint, snapshots and log."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -127,8 +128,13 @@ class StageFolder:
             self.latest.save(model, update)
             self.latest.remove([each for each in self.latest.updates() if each <= update][: -stage.keep_snapshots])
 
-    def save_checkpoint(self, header: Header, tensors: Mapping[str, Tensor]) -> None:
-        """Beaten snapshots go after it and not before, so that no checkpoint names one that is gone."""
-        storage.write_tensors(self.path / CHECKPOINT, tensors, storage.stamp("checkpoint", header.model_dump()))
+    @contextlib.contextmanager
+    def saving_checkpoint(
+        self, header: Header, like: Mapping[str, Tensor]
+    ) -> Iterator[Callable[[Iterable[Tensor]], None]]:
+        """As `storage.writing_tensors`. Beaten snapshots go after it, so that no checkpoint names one that is gone."""
+        text = storage.stamp("checkpoint", header.model_dump())
+        with storage.writing_tensors(self.path / CHECKPOINT, like, text) as write:
+            yield write
         if header.stage.keep_best and header.progress.best_snapshots:
             self.best.remove(set(self.best.updates()) - header.progress.best_snapshots.keys())

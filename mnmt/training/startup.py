@@ -15,6 +15,7 @@ from mnmt.support import graphs
 from mnmt.support.terminal import console
 from mnmt.support.world import World
 from mnmt.training.batch import Batch
+from mnmt.training.shares import Bucket
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
 from mnmt_kernels import backends, checks
@@ -131,12 +132,28 @@ def _two_updates(updater: Updater, first: Batch, second: Batch) -> _Effects:
     before = sample(weights.values)
     torch.square(weights.values, out=weights.gradient)
     updater.step(alone)
-    moments = [sample(optimizer.adam.moments["exp_avg"]), sample(optimizer.muon.momentum)]
+    moments = [sample(each.flatten()) for each in (*optimizer.adam.moments["exp_avg"], *optimizer.muon.momenta)]
     step = [sample(weights.values) - before, torch.cat(moments), sample(weights.rounded).float()]
 
     updater.forget()
     updater.accumulate([second, first], alone)
-    gradient = sample(weights.gradient).nan_to_num(0, 0, 0)  # an overflow in both runs is no fault of a replay
+    gradient = _as_it_would_be_sent(updater, stride).nan_to_num(0, 0, 0)  # an overflow in both is no replay's fault
     updater.step(alone)
     loss = updater.read_means(alone, updates=1)["loss"]
     return _Effects(step, [gradient, torch.tensor(loss, device="cpu")])
+
+
+def _as_it_would_be_sent(updater: Updater, stride: int) -> Tensor:
+    """A sample of the gradient that has just been queued. A mark that comes too early leaves a part of it out."""
+    exchange = updater.exchange
+    samples = []
+
+    def take(bucket: Bucket) -> None:
+        samples.append(updater.weights.gradient[bucket.whole][::stride].clone())
+
+    if updater.graphs.recorder is not None and exchange.is_needed:
+        exchange.at_the_marks(take)
+    else:
+        for bucket in exchange.buckets:
+            take(bucket)
+    return torch.cat(samples).cpu()

@@ -4,14 +4,19 @@ Nothing here reads from the device. The same code runs on a CPU, eagerly on a GP
 """
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from mnmt.model.transformer import Transformer
+from mnmt.support.devices import to_device
+from mnmt.support.errors import MnmtError
 from mnmt.support.graphs import Graphs
 from mnmt.support.world import World
 from mnmt.training.batch import Batch
+from mnmt.training.exchange import Action, Exchange
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.memory import explaining_memory
 from mnmt.training.optimizer import Optimizer
@@ -19,6 +24,7 @@ from mnmt.training.passes import FIGURES
 from mnmt.training.stage import Stage
 from mnmt.training.teacher import Teacher
 from mnmt.training.weights import Weights
+from mnmt_kernels.loss.adding_op import WeightSum
 
 _Around = Callable[[Batch], contextlib.AbstractContextManager[object]]
 _WITHOUT_GRAPHS = (
@@ -37,13 +43,18 @@ class Updater:
         dtype: torch.dtype,
         teacher: Teacher | None = None,
         figures: Sequence[str] = FIGURES,
+        world: World | None = None,
     ) -> None:
+        """The optimizer's state is shared among the processes of `world`."""
+        world = world or World(network.device)
         self.stage = stage
         self.dtype = dtype
         self.teacher = teacher
         self.weights = Weights(network, dtype, stage.freeze, stacked=stage.optimizer == "muon")
         self.output = output_layer(self.weights.output_weight, self.weights.network.output_bias, stage, teacher)
-        self.optimizer = Optimizer(self.weights, stage, dtype)
+        self.weights.network.recomputes = stage.recompute
+        self.exchange = Exchange(self.weights, world.size)
+        self.optimizer = Optimizer(self.weights, stage, dtype, self.exchange.buckets, world.rank)
         self.graphs = Graphs(network.device, warning=_WITHOUT_GRAPHS)
 
         self._figures = figures
@@ -52,28 +63,47 @@ class Updater:
         self._pending = torch.zeros(len(self._sum_names), dtype=torch.float64, device=network.device)
         self._totals = torch.zeros_like(self._pending)
 
-    def update(self, batches: Sequence[Batch], world: World, around: _Around = contextlib.nullcontext) -> None:
+    def update(self, batches: Sequence[Batch], world: World, around: _Around | None = None) -> None:
         """Queues one update on this rank's micro-batches. One whose gradient is not finite changes no weight."""
         self.accumulate(batches, world, around)
         self.step(world)
 
-    def accumulate(self, batches: Sequence[Batch], world: World, around: _Around = contextlib.nullcontext) -> None:
-        """The first half of an update: adds each micro-batch's gradient to `weights.gradient`, within `around` it."""
-        # A rank that fails here must stop the others before they wait for its gradient.
-        with world.together(), explaining_memory(self.stage):
-            for batch in batches:
-                with around(batch):
-                    self.graphs.run((batch.objective, batch.shape), self._accumulate, batch)
+    def accumulate(self, batches: Sequence[Batch], world: World, around: _Around | None = None) -> None:
+        """The first half: adds each micro-batch's gradient to `weights.gradient`, and sums that over the ranks.
+
+        What is `around` a micro-batch may still change its gradient, so with it nothing is sent before the end.
+        """
+        has_graphs = self.graphs.recorder is not None
+        within = around or contextlib.nullcontext
+        try:
+            # A rank that fails here must stop the others before they step.
+            with world.together(), explaining_memory(self.stage), self.exchange.summing(world) as send:
+                for done, batch in enumerate(batches):
+                    may_send = around is None and done + 1 == len(batches)
+                    when_complete = self.exchange.mark if has_graphs else send if may_send else None
+                    with within(batch):
+                        self.graphs.run(
+                            (batch.objective, batch.shape),
+                            functools.partial(self._accumulate, when_complete=when_complete),
+                            batch,
+                            rewind=functools.partial(self._start_again, batches[:done], within),
+                        )
+                if has_graphs and around is None:
+                    self.exchange.at_the_marks(send)
+        except MnmtError:
+            self._start_again([], within)
+            raise
 
     def step(self, world: World) -> None:
-        """The second half: sums that gradient over the ranks, applies it, and clears it."""
+        """The second half: each rank applies its parts of that gradient, clears it, and gets the others' weights."""
         with explaining_memory(self.stage):
-            # Outside the graphs, since each rank meets new shapes, and so captures, at its own times.
-            world.add_up(self.weights.gradient)
+            self.optimizer.measure(world)
             if self.optimizer.adam.can_replay:
                 self.graphs.run("step", self._step, ())
             else:
                 self._step(())
+        self.exchange.share(self.weights.values, world)
+        self.weights.cast_trained()
 
     def read_means(self, world: World, updates: int) -> dict[str, float]:
         """Over the `updates` since the last read: the mean loss, each figure's mean per token, and the count of tokens.
@@ -90,13 +120,26 @@ class Updater:
         self._totals.zero_()
         self._pending.zero_()
 
-    def _accumulate(self, batch: Batch) -> None:
-        result = forward(self.weights.network, self.output, batch, self.teacher)
+    def _accumulate(self, batch: Batch, when_complete: Action | None = None) -> None:
+        factor = batch.share * self.optimizer.loss_scale.value
+        output = self.output
+        if self.weights.output_total is not None:
+            output = dataclasses.replace(output, weight_sum=WeightSum(self.weights.output_total, factor))
+        result = forward(self.weights.network, output, batch, self.teacher)
         nothing = torch.zeros_like(batch.tokens)  # a monolingual batch lacks the figures of the stage's objective
         values = [result.figures.get(name, nothing) for name in self._figures]
         sums = torch.stack([result.loss * batch.share, batch.tokens, *values]).detach()
-        self.weights.add_gradient(result.loss, batch.share * self.optimizer.loss_scale.value)
+        with self.exchange.watching(when_complete) as added:
+            self.weights.add_gradient(result.loss, factor, added)
         self._pending += sums
+
+    def _start_again(self, batches: Sequence[Batch], within: _Around) -> None:
+        """A micro-batch that failed has added a part of its gradient. This leaves that of these earlier ones alone."""
+        self.weights.gradient.zero_()
+        self._pending.zero_()
+        for batch in batches:
+            with within(batch):
+                self._accumulate(to_device(batch, self.graphs.device))
 
     def _step(self, no_inputs: tuple[()]) -> None:
         applied = self.optimizer.step()

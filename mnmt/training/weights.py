@@ -1,23 +1,24 @@
 """The trained weights and their gradient, each as one float32 vector, and the half-precision copy that computes.
 
-With one vector, the cast, the norm, the exchange between ranks and Adam are each one operation.
+With one vector, the cast and the norm are each one operation, and the ranks can share it out in even parts.
 """
 
 import collections
 import copy
+import functools
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
 from mnmt.model.transformer import Transformer
+from mnmt.training.backward import Added, Leaf, Lookup, add_gradients
 from mnmt.training.shapes import round_up
 from mnmt.training.stage import Part
 
-_ALIGNMENT = 64  # elements: each tensor starts where the widest load can
+ALIGNMENT = 64  # elements: each tensor starts where the widest load can
 BLOCK = 1024  # the vector is a whole number of these
 _OUTPUT_WEIGHT = "embedding.weight"
-_LARGE_TABLE = 2**23  # elements
 
 
 class Weights:
@@ -41,20 +42,20 @@ class Weights:
         # The layout. What is cast comes first, so that one copy does it.
         order = [*sorted(matrices, key=matrices.__getitem__), *cast, *trained]
         self._shapes = {name: parameters[name].shape for name in order}
-        self._stack_sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+        self.stack_sizes: collections.Counter[tuple[int, int]] = collections.Counter()  # elements, in their order
         self._starts = {}
         self._cast_size = 0
         end = 0
         for name, shape in self._shapes.items():
             self._starts[name] = end
             if name in matrices:
-                self._stack_sizes[matrices[name]] += shape.numel()
+                self.stack_sizes[matrices[name]] += shape.numel()
                 end += shape.numel()
             else:
-                end = round_up(end + shape.numel(), _ALIGNMENT)
+                end = round_up(end + shape.numel(), ALIGNMENT)
             if name in cast:
                 self._cast_size = end
-        self.stacked_size = self._stack_sizes.total()
+        self.stacked_size = self.stack_sizes.total()
 
         # The float32 vectors.
         self.values = torch.zeros(round_up(end, BLOCK), dtype=torch.float32, device=network.device)
@@ -65,7 +66,6 @@ class Weights:
 
         # The half-precision copy of the vectors' first part. It is empty in float32.
         self.rounded = self.values.new_zeros(self._cast_size, dtype=dtype)
-        self._rounded_gradient = torch.zeros_like(self.rounded)
         rounded = {name: nn.Parameter(view) for name, view in self.named(self.rounded).items()}
         constants = {
             name: nn.Parameter(torch.empty_like(parameters[name], dtype=dtype), requires_grad=False)
@@ -78,32 +78,34 @@ class Weights:
         used = parameters | rounded | constants
         self.output_weight = used[_OUTPUT_WEIGHT]
         used[_OUTPUT_WEIGHT] = parameters[_OUTPUT_WEIGHT]
-        #: The network to compute with: a copy that has the parameters in `used`, and so no memory of its own.
-        self.network = copy.deepcopy(network, memo={id(parameters[name]): used[name] for name in parameters})
-        # A dense gradient of each lookup is a whole table of new pages, which a CPU is slow to get. On a GPU it is
-        # cheap, and a sparse one's additions would have no fixed order.
-        self.network.embedding.sparse = self.values.is_cpu and self.output_weight.numel() >= _LARGE_TABLE
+        self._sharing = functools.partial(_with_parameters, network, used)
+        #: The network to train.
+        self.network = self.shared_network()
+        totals = self.named(self.gradient)
+        #: The sum of the output layer's gradients, unless it is frozen.
+        self.output_total = totals.get(_OUTPUT_WEIGHT)
+        if self.output_total is not None:
+            self.network.add_module("embedding", Lookup(parameters[_OUTPUT_WEIGHT], self.output_total))
 
-        # What autograd differentiates by, and where each of those gradients goes.
-        exact = [name for name in trained if used[name] is parameters[name]]
-        self._exact_leaves = [parameters[name] for name in exact]
-        self._exact_sums = list(map(self.named(self.gradient).__getitem__, exact))
-        self._rounded_leaves = list(rounded.values())
-        self._rounded_slots = list(self.named(self._rounded_gradient).values())
+        exact = {name: parameters[name] for name in trained if used[name] is parameters[name]}
+        self._leaves = [Leaf(name, tensor, totals[name]) for name, tensor in [*exact.items(), *rounded.items()]]
         self.cast()
 
-    def named(self, vector: Tensor, start: int = 0) -> dict[str, Tensor]:
-        """The part of each parameter that is in `vector`, which is laid out like `values` from `start` on."""
-        return {
-            name: vector.narrow(0, self._starts[name] - start, shape.numel()).view(shape)
-            for name, shape in self._shapes.items()
-            if start <= self._starts[name] < start + len(vector)
-        }
+    def shared_network(self) -> Transformer:
+        """A network that computes with these weights, in their precision, and has no memory of its own."""
+        return self._sharing()
 
-    def stacks(self, vector: Tensor) -> list[Tensor]:
-        """The stacked matrices of a vector that is laid out like `values`: [count, rows, columns] for each shape."""
-        parts = vector[: self.stacked_size].split_with_sizes(list(self._stack_sizes.values()))
-        return [part.view(-1, *shape) for part, shape in zip(parts, self._stack_sizes, strict=True)]
+    def spans(self) -> dict[str, range]:
+        """Where each parameter lies in the vectors."""
+        return {name: range(start, start + self._shapes[name].numel()) for name, start in self._starts.items()}
+
+    def named(self, vector: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of a vector that is laid out like `values`, or like a first part of it."""
+        return {
+            name: vector.narrow(0, self._starts[name], shape.numel()).view(shape)
+            for name, shape in self._shapes.items()
+            if self._starts[name] < len(vector)
+        }
 
     def cast(self) -> None:
         """Renews the half-precision copy. It must be called whenever a weight has changed."""
@@ -116,14 +118,13 @@ class Weights:
         if self._cast_size:
             self.rounded.copy_(self.values[: self._cast_size])
 
-    def add_gradient(self, loss: Tensor, factor: Tensor) -> None:
-        """Adds the gradient of `factor` × `loss`. Nothing is added until the whole backward has succeeded."""
-        exact = len(self._exact_leaves)
-        found = torch.autograd.grad(loss, self._exact_leaves + self._rounded_leaves, factor, materialize_grads=True)
-        torch._foreach_add_(self._exact_sums, found[:exact])
-        if self._cast_size:
-            torch._foreach_copy_(self._rounded_slots, found[exact:])
-            self.gradient[: self._cast_size].add_(self._rounded_gradient)
+    def add_gradient(self, loss: Tensor, factor: Tensor, added: Added = lambda names: None) -> None:
+        """Adds the gradient of `factor` × `loss` as the backward makes it. So a failure leaves a part of it added."""
+        add_gradients(loss, factor, self._leaves, added)
+
+
+def _with_parameters(network: Transformer, parameters: dict[str, nn.Parameter]) -> Transformer:
+    return copy.deepcopy(network, memo={id(own): parameters[name] for name, own in network.named_parameters()})
 
 
 def _part_of(parameter: str) -> Part:

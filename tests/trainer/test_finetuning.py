@@ -15,7 +15,7 @@ from mnmt import MnmtError
 from mnmt.model.folder import Model, read_card
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
 from mnmt.support.world import World
-from mnmt.training import memory, run
+from mnmt.training import run
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
@@ -185,15 +185,6 @@ def test_freezing_leaves_the_other_gradients_as_they_were(dtype, objective):
     assert {name for name in whole if part_of(name) == "embedding"} == {"embedding.weight", "output_bias"}
 
 
-@pytest.mark.parametrize(("dtype", "objective"), [(torch.float32, "kl_softmax"), (torch.bfloat16, "crossconst")])
-def test_a_large_vocabularys_lookups_make_no_table_of_gradients(dtype, objective, monkeypatch):
-    dense, dense_calls = gradient_of([], dtype, objective)
-    monkeypatch.setattr("mnmt.training.weights._LARGE_TABLE", 0)
-    sparse, sparse_calls = gradient_of([], dtype, objective)
-    torch.testing.assert_close(sparse, dense)
-    assert sparse_calls["embedding_dense_backward"] <= dense_calls["embedding_dense_backward"] - 2
-
-
 def test_a_frozen_parts_backward_is_skipped():
     _, whole = gradient_of([])
     _, through_the_encoder = gradient_of(["encoder"])
@@ -201,13 +192,6 @@ def test_a_frozen_parts_backward_is_skipped():
     assert whole["mm"] - through_the_encoder["mm"] == 2 * 4  # a product for each of its linear layers' weights
     assert whole["packed_attention_backward"] == 4
     assert decoder_alone["packed_attention_backward"] == 2
-
-
-def test_frozen_parts_need_less_memory(monkeypatch):
-    monkeypatch.setattr(memory, "_memory_of", lambda _: 600 * 10**6)
-    with pytest.raises(MnmtError, match="or freeze a part"):
-        memory.check_model_fits(ModelSettings(), torch.device("cpu"), [])
-    memory.check_model_fits(ModelSettings(), torch.device("cpu"), ["encoder"])
 
 
 WITH_METHODS = [

@@ -177,7 +177,7 @@ def test_a_replay_that_sums_in_another_order_passes(keeps_graphs, monkeypatch, p
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("frozen", ["tokens", "dropout", "share", "learning rate", "weights"])
+@pytest.mark.parametrize("frozen", ["tokens", "dropout", "share", "learning rate"])
 def test_a_replay_with_a_frozen_value_is_caught(keeps_graphs, monkeypatch, frozen, precision):
     if precision == "bf16" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card has no bfloat16")
@@ -191,8 +191,6 @@ def test_a_replay_with_a_frozen_value_is_caught(keeps_graphs, monkeypatch, froze
         with monkeypatch.context() as patch:
             if self.graphs.recorder is not None and frozen == "learning rate":
                 patch.setattr(optimizer, "learning_rate", lambda stage, update: rate(stage, torch.ones_like(update)))
-            if self.graphs.recorder is not None and frozen == "weights":
-                patch.setattr(self.weights, "cast_trained", lambda: None)
             step(self, nothing)
 
     monkeypatch.setattr(update.Updater, "_step", with_a_fault)

@@ -21,10 +21,9 @@ from mnmt import MnmtError
 from mnmt.cli import main as cli
 from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import Model
-from mnmt.model.transformer import ModelSettings, Transformer
 from mnmt.support import storage
 from mnmt.support.world import World
-from mnmt.training import loop, memory, run, update
+from mnmt.training import loop, run, update
 from mnmt.training.folder import RunFolder
 from mnmt.training.progress import Progress
 from mnmt.training.stage import Stage
@@ -366,15 +365,9 @@ def test_a_disk_that_others_fill_is_named_at_the_next_log_line(corpus, half_done
 
 @pytest.mark.parametrize("key", ["width=1000000", "ffn=1000000000000", "decoder_layers=1000000000"])
 def test_a_model_that_cannot_fit_is_refused_before_any_work(corpus, tmp_path, key):
-    with pytest.raises(MnmtError, match=r"takes over [\d,]+ GB, and the cpu device has .*Lower model\.width"):
+    with pytest.raises(MnmtError, match=r"takes over [\d,.]+ GiB, and the cpu device has .*Lower model\.width"):
         train(corpus, tmp_path, f"model.{key}")
     assert not list(tmp_path.iterdir())
-
-
-def test_the_estimate_of_a_models_size_is_just_under_the_truth():
-    settings = ModelSettings(width=64, heads=2, ffn=96, encoder_layers=2, decoder_layers=3, learned_positions=50)
-    count = sum(parameter.numel() for parameter in Transformer(settings, 8, 40).parameters())
-    assert 0.95 * count < sum(memory._least_parameters(settings).values()) <= count
 
 
 def test_a_model_that_fails_to_be_built_gets_advice(corpus, half_done, copy):

@@ -1,20 +1,22 @@
 """Muon against its definition by the SVD, and the first weights that go with it."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 from mnmt.model.transformer import ModelSettings, Transformer
-from mnmt.training import muon
-from mnmt.training.optimizer import Optimizer
+from mnmt.support.world import World
+from mnmt.training import muon, shares
 from mnmt.training.stage import Stage
 from mnmt.training.stage_folder import StageFolder
-from mnmt.training.weights import Weights
+from mnmt.training.update import Updater
 from oracle import assert_near
 from tiny import log, train
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ALONE = World(torch.device("cpu"))
 STAGE = Stage(optimizer="muon", learning_rate=0.1, warmup=0, schedule="constant", clip=5, weight_decay=0.1)
 
 
@@ -24,8 +26,8 @@ def network_of(width=16):
     return Transformer(settings, vocab_size=30, max_length=10)
 
 
-def optimizer_of(network, dtype, frozen=()):
-    return Optimizer(Weights(network, dtype, frozen, stacked=True), STAGE, dtype)
+def updater_of(network, dtype, frozen=()):
+    return Updater(network, STAGE.model_copy(update={"freeze": frozen}), dtype)
 
 
 def by_svd(matrix):
@@ -61,18 +63,18 @@ def test_one_direction_alone_does_not_run_away_and_zeros_stay(dtype):
 
 
 @pytest.mark.parametrize("width", [16, 6])
-@pytest.mark.parametrize("at_once", [2**24, 1])
-def test_matrices_get_muons_step_and_the_rest_adams(monkeypatch, width, at_once):
-    monkeypatch.setattr(muon, "_AT_ONCE", at_once)
+@pytest.mark.parametrize("bucket", [2**23, 1])
+def test_matrices_get_muons_step_and_the_rest_adams(monkeypatch, width, bucket):
+    monkeypatch.setattr(shares, "_BUCKET", bucket)
     network = network_of(width)
     twin = dict(copy.deepcopy(network).named_parameters())
-    ours = optimizer_of(network, torch.float32)
+    ours = updater_of(network, torch.float32)
     momenta = {name: torch.zeros_like(x) for name, x in twin.items() if x.ndim == 2 and "embedding" not in name}
     adam = torch.optim.AdamW([x for name, x in twin.items() if name not in momenta], 0.1, STAGE.betas, weight_decay=0.1)
     for size in (0.01, 1, 0.03):
         for name, view in ours.weights.named(ours.weights.gradient).items():
             twin[name].grad = view.normal_(std=size).clone()
-        assert ours.step()
+        ours.step(ALONE)
         torch.nn.utils.clip_grad_norm_(twin.values(), 5)
         adam.step()
         for name, momentum in momenta.items():
@@ -88,12 +90,15 @@ def test_matrices_get_muons_step_and_the_rest_adams(monkeypatch, width, at_once)
 def test_in_float16_an_overflow_leaves_no_trace_and_the_scale_does_not_matter():
     def after(*sizes):
         network = network_of()
-        optimizer = optimizer_of(network, torch.float16)
+        updater = updater_of(network, torch.float16)
+        optimizer = updater.optimizer
         for size in sizes:
             torch.manual_seed(1)
             optimizer.weights.gradient.copy_(optimizer.weights.values * size * optimizer.loss_scale.value)
-            assert optimizer.step() == (size < torch.inf)
-        return [optimizer.weights.values, optimizer.weights.rounded, *optimizer.moments().values()]
+            updater.step(ALONE)
+        assert optimizer.read().updates == 2
+        moments = [*optimizer.muon.momenta, *itertools.chain(*optimizer.adam.moments.values())]
+        return [optimizer.weights.values, optimizer.weights.rounded, *moments]
 
     for plain, interrupted in zip(after(1e-3, 1e-6), after(1e-3, torch.inf, torch.nan, 1e-6), strict=True):
         assert torch.equal(plain, interrupted)
@@ -101,7 +106,7 @@ def test_in_float16_an_overflow_leaves_no_trace_and_the_scale_does_not_matter():
 
 def test_a_matrix_has_one_moment_and_a_frozen_one_none():
     kinds = {}
-    for key in optimizer_of(network_of(), torch.bfloat16, frozen=["encoder"]).moments():
+    for key in itertools.chain(*updater_of(network_of(), torch.bfloat16, ["encoder"]).optimizer.views().values()):
         kind, _, name = key.partition(".")
         kinds.setdefault(name, set()).add(kind)
     assert kinds["decoder.0.cross.kv.weight"] == {"momentum"}

@@ -110,8 +110,8 @@ def test_one_rank_out_of_memory_stops_all_with_the_cause(corpus, tmp_path):
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(corpus, tmp_path, monkeypatch, precision, message):
     add_gradient, calls = Weights.add_gradient, iter(range(10**6))
 
-    def spoil(self, loss, factor):
-        add_gradient(self, loss * math.nan if next(calls) >= 3 else loss, factor)
+    def spoil(self, loss, *others):
+        add_gradient(self, loss * math.nan if next(calls) >= 3 else loss, *others)
 
     with monkeypatch.context() as patch:
         patch.setattr(Weights, "add_gradient", spoil)
@@ -138,7 +138,7 @@ def test_half_precision_follows_float32_and_resumes(corpus, tmp_path, precision)
 
 def test_an_overflow_skips_the_update_and_halves_the_scale(corpus, tmp_path, monkeypatch):
     add_gradient, factors = Weights.add_gradient, iter([1, math.inf])
-    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, by: add_gradient(self, loss * next(factors, 1), by))
+    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, *x: add_gradient(self, loss * next(factors, 1), *x))
     train(corpus, tmp_path, "training.precision=fp16", stages=["first"])
     assert [(line["update"], line["loss_scale"]) for line in log(tmp_path / "first")[:3]] == [
         (1, 2**16),
@@ -149,7 +149,7 @@ def test_an_overflow_skips_the_update_and_halves_the_scale(corpus, tmp_path, mon
 
 def test_one_bad_update_between_log_lines_is_still_named(corpus, tmp_path, monkeypatch):
     add_gradient, factors = Weights.add_gradient, iter([1, 1, math.nan])
-    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, by: add_gradient(self, loss * next(factors, 1), by))
+    monkeypatch.setattr(Weights, "add_gradient", lambda self, loss, *x: add_gradient(self, loss * next(factors, 1), *x))
     with pytest.raises(MnmtError, match="is nan at update 3"):
         train(corpus, tmp_path, *(f"training.{event}_every=6" for event in ("log", "validate", "save")))
 

@@ -16,11 +16,9 @@ from mnmt.training import adam, loop, optimizer
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
-from mnmt.training.optimizer import Optimizer
 from mnmt.training.shapes import PLANNED, Shape, Shapes
 from mnmt.training.stage import Stage
 from mnmt.training.update import Updater
-from mnmt.training.weights import Weights
 from oracle import assert_near
 from tiny import make_recipe, state
 
@@ -77,22 +75,23 @@ def test_the_optimizer_is_torchs_adamw_with_clipping_and_a_grad_scaler(monkeypat
     stage = Stage(learning_rate=0.1, warmup=2, schedule="inverse_sqrt", clip=50, weight_decay=0.1)
     network = network_of(encoder_layers=1, decoder_layers=1)
     twin = copy.deepcopy(network)
-    ours = Optimizer(Weights(network, dtype), stage, dtype)
+    ours = Updater(network, stage, dtype)
     theirs = torch.optim.AdamW(twin.parameters(), betas=stage.betas, eps=stage.epsilon, weight_decay=0.1)
     scales, update = [], 0
     for size in [0.1, 2, 1, torch.inf, 0.5, 3] if dtype == torch.float16 else [0.1, 2, 0.5]:
         gradients = ours.weights.named(ours.weights.gradient)
         for name, parameter in twin.named_parameters():
             parameter.grad = size * torch.randn_like(parameter)
-            gradients[name].copy_(parameter.grad * ours.loss_scale.value)
-        assert ours.step() == (size < torch.inf)
-        scales.append(ours.read().loss_scale)
+            gradients[name].copy_(parameter.grad * ours.optimizer.loss_scale.value)
+        ours.step(ALONE)
+        assert ours.optimizer.read().updates == update + (size < torch.inf)
+        scales.append(ours.optimizer.read().loss_scale)
         if size < torch.inf:
             update += 1
             norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 50)
             theirs.param_groups[0]["lr"] = 0.1 * min(update / 2, (2 / update) ** 0.5)
             theirs.step()
-            assert ours.read().gradient_norm == pytest.approx(norm.item(), rel=1e-6)
+            assert ours.optimizer.read().gradient_norm == pytest.approx(norm.item(), rel=1e-6)
     assert scales == ([2**16, 2**16, 2**17, 2**16, 2**16, 2**16] if dtype == torch.float16 else [1, 1, 1])
     assert_near(*(torch.nn.utils.parameters_to_vector(each.parameters()) for each in (network, twin)), 1e-6)
     assert torch.equal(ours.weights.output_weight, network.embedding.weight.to(dtype))
@@ -104,10 +103,11 @@ def test_apex_gets_the_same_steps(corpus, tmp_path, monkeypatch):
     class StandIn(torch.optim.AdamW):
         def step(self):
             (group,) = self.param_groups
-            self.state[group["params"][0]]["step"] = torch.tensor(float(group["step"]))
+            for part in group["params"]:
+                self.state[part]["step"] = torch.tensor(float(group["step"]))
             super().step()
 
-    monkeypatch.setattr(adam, "_fused_adam", lambda weights, settings: StandIn([weights], **settings))
+    monkeypatch.setattr(adam, "_fused_adam", lambda weights, settings: StandIn(weights, **settings))
     for name in ("torch", "apex"):
         recipe = make_recipe(corpus, f"training.optimizer={name}", "training.clip=0.1", "training.epsilon=1e-3")
         mnmt.train(recipe, tmp_path / name, device="cpu", stages=["first"])

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,21 +38,31 @@ class Result:
 
 
 def default_budget(weight: Tensor, teacher_weight: Tensor | None = None) -> int:
-    """Each chunk streams the whole weight and its gradient through memory, so a large weight needs large chunks."""
-    budget = max((96 if weight.is_cpu else 256) * 2**20, 2 * weight.numel())
-    if not weight.is_cuda:
-        return budget
+    """For a call with these output layers."""
     shapes = [layer.shape for layer in (weight, teacher_weight) if layer is not None]
+    return budget_for(shapes, weight.device.type, lambda: torch.cuda.get_device_properties(weight.device).total_memory)
+
+
+def budget_for(shapes: Sequence[Sequence[int]], device_type: str, card_memory: Callable[[], int]) -> int:
+    """Each chunk streams the whole weight and its gradient through memory, so a large weight needs large chunks."""
+    budget = max((96 if device_type == "cpu" else 256) * 2**20, 2 * math.prod(shapes[0]))
+    if device_type != "cuda":
+        return budget
     wanted = _GPU_ROWS * sum(2 * products.padded(vocab) + 16 * width for vocab, width in shapes)
     if wanted <= budget:
         return budget
-    return max(budget, min(wanted, torch.cuda.get_device_properties(weight.device).total_memory // _GPU_SHARE))
+    return max(budget, min(wanted, card_memory() // _GPU_SHARE))
 
 
-def run(problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: int = 0) -> Result:
-    """Each row's loss, and the gradients of their sum, weighted by `upstream` [rows] if there is one."""
+def run(
+    problem: Problem, needs: Needs, upstream: Tensor | None = None, stats: int = 0, weight_sum: Tensor | None = None
+) -> Result:
+    """Each row's loss, and the gradients of their sum, weighted by `upstream` [rows] if there is one.
+
+    The weight's gradient is added to `weight_sum`, if there is one, and takes no memory of its own.
+    """
     with without_autocast(problem.a.device):
-        return _Pass(problem, needs, stats).run(upstream)
+        return _Pass(problem, needs, stats, weight_sum).run(upstream)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -110,7 +120,7 @@ class _Rows(NamedTuple):
 
 
 class _Pass:
-    def __init__(self, problem: Problem, needs: Needs, stats: int) -> None:
+    def __init__(self, problem: Problem, needs: Needs, stats: int, weight_sum: Tensor | None) -> None:
         self.problem = problem
         self.needs = needs
         has = {"has_pair": problem.b is not None, "weighted": problem.class_weight is not None}
@@ -147,7 +157,10 @@ class _Pass:
         self.passes = self.plan.passes(problem.a.device, self.layer.dtype, variant, bool(self.top), owns_logits=True)
         self.kernels = backends.choose_checked(problem.backend, problem.a.device, self.layer.dtype)
         self.plan.check_classes(problem.target, problem.teacher_indices, vocab)
-        self.gradients = empty_gradients(problem, needs)
+        self.adds = weight_sum is not None
+        self.gradients = empty_gradients(problem, needs._replace(weight=False) if self.adds else needs)
+        if weight_sum is not None:
+            self.gradients = self.gradients._replace(weight=weight_sum)
 
     def run(self, upstream: Tensor | None) -> Result:
         problem = self.problem
@@ -168,6 +181,8 @@ class _Pass:
         scale = self._scale(weights) if count and self.to_logits else None
         if scale is not None:
             weights = weights * scale
+            if self.adds:
+                self.gradients.weight.mul_(scale)
         rows = _Rows(kept, target, self.top, weights, losses, saved)
         done = self._in_bytes(rows, count) if may_round else 0
         if done < count:
@@ -224,7 +239,9 @@ class _Pass:
         for side in (0, 1):
             if self.needs[side] and not (has_all_rows and side in self.to_hidden):
                 self.gradients[side].zero_()
-        if not has_chunks:  # otherwise the first one overwrites these two
+        if self.adds:
+            self.gradients.bias.zero_()
+        elif not has_chunks:  # otherwise the first one overwrites these two
             self.gradients.weight.zero_()
             self.gradients.bias.zero_()
 
@@ -261,7 +278,8 @@ class _Pass:
             for side, gradient in zip(self.to_hidden, stacked.chunk(len(self.to_hidden)), strict=True):
                 _matrix(self.gradients[side])[... if chunk.rows is None else chunk.rows] = gradient
         if self.needs.weight or self.needs.bias:
-            by.add_layer_gradients(self.gradients, self.needs, rows_of(self.to_logits), first=chunk.start == 0)
+            first = chunk.start == 0 and not self.adds
+            by.add_layer_gradients(self.gradients, self.needs, rows_of(self.to_logits), first)
         return True
 
     def _scale(self, weights: Tensor) -> Tensor | None:

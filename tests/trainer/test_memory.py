@@ -1,0 +1,259 @@
+"""What an update keeps in memory, what it leaves behind when there is too little, and the estimate of all that."""
+
+import dataclasses
+import itertools
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import emulated_graphs
+from mnmt import MnmtError
+from mnmt.decoding.search import TorchEngine
+from mnmt.model.transformer import Backends, ModelSettings, Transformer
+from mnmt.support.world import World
+from mnmt.training import backward, footprint, loop, memory, run, weights
+from mnmt.training.batch import BatchText
+from mnmt.training.chosen import Methods, RecipeStage
+from mnmt.training.examples import Example
+from mnmt.training.footprint import Job, Machine
+from mnmt.training.forward import forward
+from mnmt.training.update import Updater
+from output_layers import peak_memory
+from tiny import assert_same_run, train
+from tuning import tune
+
+ALONE = World(torch.device("cpu"))
+SMALL = ModelSettings(width=16, heads=2, ffn=24, encoder_layers=2, decoder_layers=2, learned_positions=20)
+WIDE = ModelSettings(width=128, heads=2, ffn=512, encoder_layers=6, decoder_layers=6)
+
+
+def peak_of(work):
+    """The most bytes that torch has allocated for it at once."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    return peak_memory(profiler.profiler.kineto_results.events(), outside_products=False)
+
+
+def updater_of(model=SMALL, dtype=torch.float32, pieces=30, backend="cpu", **keys):
+    torch.manual_seed(0)
+    stage = RecipeStage(**{"objective": "crossconst", **keys})
+    updater = Updater(Transformer(model, pieces, max_length=18), stage, dtype, figures=Methods(stage).figures)
+    updater.weights.network.backends = Backends(backend, backend)
+    updater.optimizer.loss_scale.restore({"scale": 64.0})
+    return updater
+
+
+def batch_of(updater, pairs=3, seed=0):
+    """Each pair has 16 rows on either side, and its tokens recur."""
+    rng = np.random.default_rng(seed)
+    examples = [Example(3, 4, rng.integers(5, 12, 14), rng.integers(5, 12, 14)) for _ in range(pairs)]
+    text = BatchText(examples, Methods(updater.stage).translating, "target")
+    return text.batch(text.least_shape(99 if updater.weights.network.backends.attention == "cpu" else 0), 50, rng)
+
+
+OBJECTIVES = [
+    {"objective": "ce"},
+    {"objective": "crossconst", "stop_gradient": True},
+    {"objective": "kl_softmax"},
+    {"objective": "augmented", "alpha": 0.3, "augmented_crossconst": 0.1},
+    {"terms": {"agreement": 0.7, "contrastive": 1.0}},
+]
+
+
+@pytest.mark.parametrize("keys", OBJECTIVES, ids=str)
+@pytest.mark.parametrize("held", [1, 2**22])
+def test_the_sum_is_that_of_autograds_own_gradients(monkeypatch, keys, held):
+    monkeypatch.setattr(backward, "_HELD", held)
+    model = SMALL.model_copy(update={"output_bias": True})
+    updater = updater_of(model, **keys)
+    batches = [batch_of(updater, seed=seed) for seed in range(2)]
+    updater.accumulate(batches, ALONE)
+
+    plain = updater.weights.shared_network()
+    plain.backends = updater.weights.network.backends
+    sum(forward(plain, updater.output, batch).loss * batch.share for batch in batches).backward()
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(updater.weights.named(updater.weights.gradient)[name], parameter.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("keys", [{}, *OBJECTIVES[2:]], ids=str)
+def test_a_backward_makes_no_second_copy_of_the_gradient(monkeypatch, dtype, keys):
+    monkeypatch.setattr(backward, "_HELD", 2**16)
+    updater = updater_of(WIDE, dtype, pieces=20_000, **keys)
+    updater.output.options["memory_budget"] = 2**21
+    batch = batch_of(updater, pairs=1)
+    updater.accumulate([batch], ALONE)
+    peak = peak_of(lambda: updater.accumulate([batch], ALONE))
+    assert peak < updater.weights.gradient.nbytes / 2 - 2**20  # the table and the layers are each half of it
+
+
+@pytest.mark.parametrize("keys", [{}, *OBJECTIVES[1:], {"freeze": ["embedding", "encoder"]}], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "backend", "model"),
+    [
+        (torch.float32, "cpu", {"dispos": 2}),
+        (torch.float16, "cpu", {"norm": "post", "activation": "gelu"}),
+        (torch.bfloat16, "torch", {}),
+    ],
+    ids=str,
+)
+def test_recomputing_gives_the_same_bits(keys, dtype, backend, model):
+    def gradient(recompute):
+        updater = updater_of(SMALL.model_copy(update=model), dtype, backend=backend, recompute=recompute, **keys)
+        updater.accumulate([batch_of(updater)], ALONE)
+        return updater.weights.gradient
+
+    assert torch.equal(gradient(True), gradient(False))
+    assert gradient(True).norm() > 0
+
+
+def test_recomputing_replays_and_may_begin_in_the_middle_of_a_run(corpus, tmp_path, unbroken, monkeypatch, capsys):
+    emulated_graphs.Card().install(monkeypatch)
+    train(corpus, tmp_path, stages=["first"])
+    train(corpus, tmp_path, "training.recompute=true")
+    assert_same_run(tmp_path, unbroken)
+    assert "warning" not in capsys.readouterr().err
+
+
+def failing_in_a_backward(monkeypatch, number):
+    """That backward, counted from 1, runs out of memory once a part of its gradient is in the sum."""
+    add_gradient, calls = weights.Weights.add_gradient, itertools.count(1)
+
+    def fail(names):
+        if any(name.startswith("encoder") for name in names):
+            raise torch.OutOfMemoryError("planted")
+
+    monkeypatch.setattr(backward, "_HELD", 1)
+    monkeypatch.setattr(
+        weights.Weights,
+        "add_gradient",
+        lambda self, loss, factor, added: add_gradient(self, loss, factor, fail if next(calls) == number else added),
+    )
+
+
+@pytest.mark.parametrize("has_graphs", [False, True])
+def test_an_update_that_runs_out_of_memory_half_way_leaves_no_trace(monkeypatch, has_graphs):
+    unbroken, broken = updater_of(), updater_of()
+    batches = [batch_of(broken, pairs) for pairs in (2, 3)]
+    unbroken.update(batches, ALONE)
+    if has_graphs:  # they give their memory up, and the update goes on
+        broken.graphs.recorder = emulated_graphs.recorder(monkeypatch, "cpu")
+        failing_in_a_backward(monkeypatch, 3)  # after the first shape's warm-up and its capture
+    else:
+        failing_in_a_backward(monkeypatch, 2)
+        with pytest.raises(MnmtError, match="out of memory with batch_tokens"):
+            broken.update(batches, ALONE)
+    broken.update(batches, ALONE)
+    assert torch.equal(broken.weights.values, unbroken.weights.values)
+    assert broken.read_means(ALONE, 1) == unbroken.read_means(ALONE, 1)
+
+
+def test_saving_a_checkpoint_takes_no_memory(corpus, tmp_path, monkeypatch):
+    save, shares = loop.checkpoint.save, []
+
+    def measured(folder, header, model, updater, *others):
+        peak = peak_of(lambda: save(folder, header, model, updater, *others))
+        shares.append(peak / updater.weights.values.nbytes)
+
+    monkeypatch.setattr(loop.checkpoint, "save", measured)
+    train(corpus, tmp_path, "training.updates=1", stages=["first"])
+    assert max(shares) < 0.01
+
+
+def test_a_search_can_use_the_trainers_half_precision_weights():
+    ours = updater_of(dtype=torch.float16).weights
+    engine = TorchEngine(ours.shared_network(), torch.float16)
+    engine.reload()
+    places = {parameter.untyped_storage().data_ptr() for parameter in engine._network.parameters()}
+    assert places == {ours.values.data_ptr(), ours.rounded.data_ptr()}
+
+
+# The estimate
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys"),
+    [
+        (torch.float32, {}),
+        (torch.float32, {"recompute": True, "optimizer": "muon"}),
+        (torch.bfloat16, {"objective": "ce"}),
+        (torch.bfloat16, {"freeze": ["embedding", "encoder"]}),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_near_what_torch_allocates(monkeypatch, dtype, keys):
+    monkeypatch.setattr(backward, "_HELD", 2**16)  # as small beside this model as it is beside a large one
+    updater = updater_of(WIDE, dtype, pieces=2000, batch_tokens=512, **keys)
+    batch = batch_of(updater, pairs=32)
+    work = peak_of(lambda: updater.accumulate([batch], ALONE))
+    job = Job(WIDE, 2000, updater.stage, list(batch.objective.passes.values()), dtype)
+    estimate = footprint.footprint(job, Machine("cpu", 2**40))
+    optimizer = updater.optimizer
+    state = [*optimizer.muon.momenta, *itertools.chain(*optimizer.adam.moments.values())]
+    assert estimate.optimizer == pytest.approx(sum(each.nbytes for each in state), rel=0.02)
+    assert estimate.work == pytest.approx(work, rel=0.15)
+    if "freeze" not in keys:
+        vectors = (updater.weights.values, updater.weights.gradient, updater.weights.rounded)
+        assert estimate.weights == pytest.approx(sum(each.nbytes for each in vectors), rel=0.02)
+
+
+def test_frozen_parts_need_less_memory():
+    machine = Machine("cpu", 300 * 10**6)
+    with pytest.raises(MnmtError, match="or freeze a part"):
+        memory.check_model_fits(ModelSettings(), machine, [])
+    memory.check_model_fits(ModelSettings(), machine, ["encoder"])
+
+
+@pytest.mark.parametrize(
+    ("without", "advice"),
+    [
+        ({"batch_tokens": 1024}, r"fit with:\n  --set stages.tuned.batch_tokens=1024 --set stages.tuned.accumulate=2$"),
+        ({"batch_tokens": 256, "recompute": True}, r"accumulate=8 --set stages.tuned.recompute=true$"),
+        ({"batch_tokens": 256, "recompute": True, "freeze": ["embedding"]}, r"freeze='\[\"embedding\"\]'"),
+    ],
+    ids=["smaller batches", "recomputing", "freezing"],
+)
+def test_a_stage_that_cannot_fit_is_told_a_way_out(corpus, unbroken, tmp_path, monkeypatch, without, advice):
+    check = memory.check_stage_fits
+
+    def with_just_enough_for_that(name, job, machine, **facts):
+        enough = footprint.footprint(dataclasses.replace(job, stage=job.stage.model_copy(update=without)), machine)
+        check(name, job, machine._replace(memory=enough.total), **facts)
+
+    monkeypatch.setattr(run.memory, "check_stage_fits", with_just_enough_for_that)
+    settings = ["training.batch_tokens=2048", "training.updates=1"]
+    with pytest.raises(MnmtError, match=rf"(?s)tuned needs about 0.4 GiB in each process.*{advice}") as refusal:
+        tune(unbroken / "first", corpus, tmp_path, *settings)
+    assert not (tmp_path / "tuned").exists()
+    advised = shlex.split(str(refusal.value).splitlines()[-1])[1::2]
+    assert (tune(unbroken / "first", corpus, tmp_path, *settings, *advised) / "model.json").exists()
+
+
+def test_every_way_out_for_nllb_on_a_card_fits():
+    model = ModelSettings(width=1024, heads=16, ffn=4096, encoder_layers=12, decoder_layers=12)
+    stage = RecipeStage()
+    job = Job(model, 256_206, stage, list(Methods(stage).translating.passes.values()), torch.float16)
+    card = Machine("cuda", 11 * 2**30)
+    with pytest.raises(MnmtError, match=r"(?s)any one of these.*--allow-changes") as refusal:
+        memory.check_stage_fits("tuned", job, card, starts_trained=True, has_begun=True)
+    ways = str(refusal.value).splitlines()[1:-1]
+    assert [next(word for word in ("--trim", "freeze", "cards") if word in way) for way in ways] == [
+        "--trim",
+        "freeze",
+        "cards",
+    ]
+    for way in ways:
+        keys = dict(re.findall(r"stages\.tuned\.(\w+)='?([^ ']+)", way))
+        stage = RecipeStage(**{key: json.loads(value) for key, value in keys.items()})
+        pieces = re.search(r"([\d,]+) pieces", way)
+        cards = re.search(r"(\d+) cards", way)
+        advised = dataclasses.replace(
+            job, stage=stage, pieces=int(pieces[1].replace(",", "")) if pieces else job.pieces
+        )
+        assert footprint.footprint(advised, card._replace(ranks=int(cards[1]) if cards else 1)).total <= card.memory
