@@ -1,6 +1,6 @@
 """How much memory one process needs to train a stage, worked out from the sizes alone.
 
-docs/finetuning.md says how close this comes to the measured peak.
+docs/benchmarks/nllb.md has it beside the measured peak.
 """
 
 import dataclasses

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from forked import run_python
 from manual import ROOT, blocks, without
 from mnmt.cli.main import app
 from mnmt.data.toy import write_toy_corpus
@@ -56,3 +57,9 @@ def test_the_finetuning_page(tmp_path, monkeypatch):
     assert "ř" in Model.load(Path("runs/czech/final")).vocabulary.pieces
     scores = json.loads(Path("runs/czech/final/scores.json").read_text("utf-8"))
     assert {("de", "cs"), ("cs", "fr")} < {(each["source"], each["target"]) for each in scores["directions"]}
+
+
+def test_the_table_of_v100s_is_the_estimate():
+    printed = run_python(ROOT / "bench" / "nllb_on_v100s.py")
+    assert printed.stdout.count("\n") >= 7, printed.stderr
+    assert printed.stdout.strip() in (ROOT / "docs" / "finetuning.md").read_text(encoding="utf-8")

@@ -72,9 +72,9 @@ def test_replays_equal_eager_updates_and_resume(corpus, tmp_path, eager, replays
 @pytest.mark.parametrize(
     "settings",
     [
-        ["training.precision=fp16", 'training.plain=["attention"]'],
+        ["training.precision=fp16", 'training.plain=["attention"]', "stages.second.recompute=true"],
         ["training.precision=fp16", "stages.second.stop_gradient=true", "model.norm=post", "model.output_bias=true"],
-        ['training.plain=["loss", "add_norm", "attention"]'],
+        ['training.plain=["loss", "add_norm", "attention"]', "training.recompute=true"],
     ],
     ids=str,
 )

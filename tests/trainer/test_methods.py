@@ -116,6 +116,16 @@ def test_fp16_follows_float32(train, whole, tmp_path, monkeypatch):
             assert half["gradient_norm"] == pytest.approx(full["gradient_norm"], rel=5e-2)
 
 
+def test_back_translation_searches_once_for_a_sentence_that_is_drawn_often(train, tmp_path, monkeypatch):
+    asked, lines = [], BackTranslation._lines
+    monkeypatch.setattr(BackTranslation, "_lines", lambda *given: asked.append(lines(*given)) or asked[-1])
+    settings = ["stages.sources.back_translation.top_k=0", "stages.sources.back_translation.renew_every=200"]
+    train(tmp_path, *settings, "training.updates=1", stages=["sources"])
+    for own in asked:
+        assert len({order.text for alike in own for order in alike}) == len(own)
+    assert max(len(alike) for own in asked for alike in own) > 1
+
+
 def test_back_translation_makes_zero_shot_pairs_by_the_model_as_it_stands(train, tmp_path, examples, monkeypatch):
     models, firsts, translate = [], [], BackTranslation._translate
 
