@@ -16,7 +16,7 @@ from measure import DEVICE, OURS
 from mnmt.model.transformer import Transformer
 from mnmt.support.devices import choose_device, choose_dtype
 from mnmt.support.world import World
-from mnmt.training import memory
+from mnmt.training import capacity
 from mnmt.training.chosen import Methods
 from mnmt.training.footprint import Job, footprint
 from mnmt.training.stage import Stage
@@ -53,7 +53,7 @@ def test_update(race, shrink, request, precision, recompute):
         seconds=medians,
         spread=(max(times[OURS]) - min(times[OURS])) / medians[OURS],
         peaks={name: max(turn["peak"] for turn in taken) for name, taken in turns.items()},
-        sizes={"mnmt's estimate": footprint(job, memory.machine_of(World(choose_device()))).total},
+        sizes={"mnmt's estimate": footprint(job, capacity.machine_of(World(choose_device()))).total},
         peak_of="of the whole process",
     )
 

@@ -3,9 +3,9 @@
 import torch
 
 from mnmt.support.tables import Table
+from mnmt.training.capacity import cheapest_fit
 from mnmt.training.chosen import Methods
 from mnmt.training.footprint import Job, Machine, footprint
-from mnmt.training.memory import cheapest_fit
 from mnmt.training.stage import Stage
 from translation import Size, nllb
 

@@ -112,6 +112,7 @@ class _Loop:
             self.world,
             self.allow_changes,
             accepted=lambda: record.save(plan.folder(number)),
+            table="criss.training",
         )
 
     def score(self, number: int) -> None:

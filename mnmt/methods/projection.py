@@ -26,6 +26,7 @@ from mnmt.training.startup import SAFE_SCALE, longest_unpadded
 from mnmt.training.weights import BLOCK
 
 _UPDATES_LEFT = "updates_left"
+_AT_ONCE = 2**13  # blocks
 
 
 class Table(Settings):
@@ -125,8 +126,8 @@ class Projection(Method):
                 text = BatchText(examples, objective, self.model.card.model.tags)
                 batch = text.batch(text.least_shape(longest_unpadded(weights.network.backends)), tokens)
                 batch = to_device(batch, world.device)
-                result = forward(weights.network, self.updater.output, batch)
-                weights.add_gradient(result.loss, batch.share * scale)
+                factor = batch.share * scale
+                weights.add_gradient(forward(weights.network, self.updater.output_adding(factor), batch).loss, factor)
         world.add_up(weights.gradient)  # which is zero between updates, and so was free to use
 
         norm = _dot(weights.gradient, weights.gradient).sqrt().float()
@@ -136,8 +137,9 @@ class Projection(Method):
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    """In two steps, since one float32 sum over so many terms would lose digits."""
-    return torch.linalg.vecdot(a.view(-1, BLOCK), b.view(-1, BLOCK)).sum(dtype=torch.float64)
+    """In two steps, since one float32 sum over so many terms would lose digits. `vecdot` holds all its products."""
+    parts = zip(a.view(-1, BLOCK).split(_AT_ONCE), b.view(-1, BLOCK).split(_AT_ONCE), strict=True)
+    return torch.cat([torch.linalg.vecdot(*each) for each in parts]).sum(dtype=torch.float64)
 
 
 METHOD = Projection

@@ -76,8 +76,6 @@ class Exchange:
 
     def at_the_marks(self, act: Action) -> None:
         """Once a backward with marks is queued: what `act` queues for a bucket waits only for that bucket's mark."""
-        if not self.is_needed:
-            return
         main = torch.cuda.current_stream(self._weights.values.device)
         with torch.cuda.stream(self._stream):
             for bucket in self.buckets:

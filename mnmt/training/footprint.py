@@ -18,6 +18,7 @@ from mnmt_kernels.loss.chunks import budget_for
 _FLOAT32 = 4  # bytes
 # What a process takes before any model: Python with torch, or an allowance for CUDA's context and its libraries.
 _PROCESS = {"cpu": 400 * 2**20, "cuda": 2**30}
+_SEARCHED = 3 * 2048  # tokens with keys and values in a greedy search: a batch's sources, and twice the room for output
 
 
 class Machine(NamedTuple):
@@ -86,7 +87,8 @@ def footprint(job: Job, machine: Machine) -> Footprint:
     kept, passing = _activations(job, machine)
     work = rows * kept + max(rows * passing, logits)
     if machine.kind != "cpu":  # the graphs keep the batch's memory while the model is validated
-        work += logits + (half * counts["embedding"] if job.translates else 0)
+        cache = _SEARCHED * job.model.decoder_layers * 2 * job.model.width * job.dtype.itemsize
+        work += logits + (half * counts["embedding"] + cache if job.translates else 0)
     elif job.translates:  # the search packs its own float32 weights
         work = max(work, _FLOAT32 * sum(counts.values()))
     return Footprint(weights, optimizer, work, _PROCESS[machine.kind])

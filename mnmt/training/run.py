@@ -12,19 +12,18 @@ import torch
 from mnmt.data.prepare import prepare_data
 from mnmt.data.prepared import PreparedData
 from mnmt.data.vocabulary import Vocabulary
-from mnmt.model.folder import read_card
 from mnmt.model.tags import tags_source
 from mnmt.support import storage, world
-from mnmt.support.devices import choose_dtype
 from mnmt.support.errors import MnmtError
 from mnmt.support.settings import changes, with_defaults
 from mnmt.support.terminal import console
 from mnmt.support.world import World
-from mnmt.training import defaults, feed, fitting, journal, memory
+from mnmt.training import capacity, defaults, feed, fitting, journal, memory
 from mnmt.training.adam import check_apex
+from mnmt.training.capacity import Choices
 from mnmt.training.chosen import Methods
 from mnmt.training.folder import HARMLESS, RunFolder
-from mnmt.training.footprint import Job
+from mnmt.training.footprint import parameters
 from mnmt.training.lineage import Lineage
 from mnmt.training.loop import StageTrainer
 from mnmt.training.method import StageInputs
@@ -74,29 +73,29 @@ def train_stages(
     allow_changes: bool,
     only: Sequence[str] = (),
     accepted: Callable[[], object] = lambda: None,
+    table: str | None = None,
 ) -> None:
-    """`train`, among processes that have joined already. The leader calls `accepted` once the recipe has passed."""
+    """`train`, among processes that have joined already. The leader calls `accepted` once the recipe has passed.
+
+    `table` is where the user's recipe has the stage's keys, if that is not under [stages].
+    """
     names = [name for name in recipe.stages if name in only or not only]
     with world.together():
         recipe = defaults.from_models(recipe)
         for name in names:
-            memory.check_model_fits(recipe.model, memory.machine_of(world), recipe.stages[name].freeze)
+            capacity.check_model_fits(recipe.model, capacity.machine_of(world), recipe.stages[name].freeze)
     world.lead(lambda: _prepare_data(recipe, run, allow_changes))
     # What is wrong with a later stage is said now, and not after hours of the earlier ones.
     with world.together():
         lineage = _settled(recipe, run, on_gpu=world.device.type != "cpu", processes=world.size)
         lineage.check_teachers_vocabularies()
-        plans = [_plan(lineage, name, world) for name in names]
+        plans = [_plan(lineage, name, world, table) for name in names]
     world.lead(lambda: _record(lineage, run, names, allow_changes))
     world.lead(accepted)
     world.lead(lambda: _say_what_was_chosen(lineage, names))
-    for plan in plans:
-        with contextlib.ExitStack() as lock:
-            with world.together():
-                if world.leads:
-                    lock.enter_context(storage.exclusively(plan.folder.path))
-                    _check_still_ours(lineage, plan, allow_changes)
-            _train_stage(lineage, plan, world)
+    while plans:  # each is let go of, since its methods come to hold its model and its optimizer
+        _train_under_its_lock(lineage, plans.pop(0), world, allow_changes)
+        memory.release(sum(parameters(lineage.recipe.model, len(lineage.data.vocabulary)).values()))
 
 
 def _without_rounds(recipe: Recipe) -> Recipe:
@@ -198,7 +197,7 @@ class _Plan:
     validator: Validator
 
 
-def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
+def _plan(lineage: Lineage, name: str, world: World, table: str | None) -> _Plan:
     recipe = lineage.recipe
     stage = recipe.stages[name]
     folder = lineage.run.stage(name)
@@ -235,35 +234,11 @@ def _plan(lineage: Lineage, name: str, world: World) -> _Plan:
     plan = _Plan(folder, inputs, methods, Validator(name, stage, data, trained=lineage.directions(name)))
     stored = folder.header()
     if not (stored.progress.has_finished(stage) if stored else folder.is_only_a_model()):
-        memory.check_stage_fits(
-            name,
-            _job(recipe, plan),
-            memory.machine_of(world),
-            starts_trained=bool(stage.start_from or recipe.initial_model),
-            has_begun=stored is not None,
-        )
+        job = capacity.job_of(recipe, inputs, methods, validates_by_translating=plan.validator.sample is not None)
+        has_begun = bool(stored or table)  # a CRISS round has, since it has mined
+        choices = Choices.of(recipe, data, stage, table=table or f"stages.{name}", has_begun=has_begun)
+        capacity.check_stage_fits(job, capacity.machine_of(world), choices, warns=world.leads)
     return plan
-
-
-def _job(recipe: Recipe, plan: _Plan) -> Job:
-    methods = plan.methods
-    stage = methods.stage
-    teacher = None
-    if methods.teacher in recipe.stages:
-        teacher = recipe.model_of(methods.teacher)
-    elif methods.teacher is not None:
-        teacher = read_card(Path(methods.teacher)).model
-    return Job(
-        model=plan.inputs.architecture,
-        pieces=len(plan.inputs.data.vocabulary),
-        stage=stage,
-        passes=list((methods.denoising if stage.denoising == 1 else methods.translating).passes.values()),
-        dtype=choose_dtype(stage.precision, plan.inputs.world.device),
-        tokens=fitting.tokens_of(plan.inputs.streams),
-        teacher=teacher,
-        vectors=sum(method.vectors for method in methods),
-        translates=plan.validator.sample is not None or any(method.translates for method in methods),
-    )
 
 
 def _updates_of_its_epochs(stage: Stage, folder: StageFolder, inputs: StageInputs) -> int:
@@ -283,6 +258,15 @@ def _warn_if_cut_short(stage: Stage, folder: StageFolder) -> None:
             f"warning: the log of stage {folder.name} ends at update {max(logged)} of {stage.updates}, but with no "
             f"checkpoint its model is taken as it is. To train it from its start, remove {folder.path}."
         )
+
+
+def _train_under_its_lock(lineage: Lineage, plan: _Plan, world: World, allow_changes: bool) -> None:
+    with contextlib.ExitStack() as lock:
+        with world.together():
+            if world.leads:
+                lock.enter_context(storage.exclusively(plan.folder.path))
+                _check_still_ours(lineage, plan, allow_changes)
+        _train_stage(lineage, plan, world)
 
 
 def _check_still_ours(lineage: Lineage, plan: _Plan, allow_changes: bool) -> None:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from mnmt.model.transformer import Transformer
 from mnmt.support.devices import to_device
@@ -20,7 +21,7 @@ from mnmt.training.exchange import Action, Exchange
 from mnmt.training.forward import forward, output_layer
 from mnmt.training.memory import explaining_memory
 from mnmt.training.optimizer import Optimizer
-from mnmt.training.passes import FIGURES
+from mnmt.training.passes import FIGURES, OutputLayer
 from mnmt.training.stage import Stage
 from mnmt.training.teacher import Teacher
 from mnmt.training.weights import Weights
@@ -88,7 +89,7 @@ class Updater:
                             batch,
                             rewind=functools.partial(self._start_again, batches[:done], within),
                         )
-                if has_graphs and around is None:
+                if has_graphs and around is None and world.size > 1:
                     self.exchange.at_the_marks(send)
         except MnmtError:
             self._start_again([], within)
@@ -120,12 +121,14 @@ class Updater:
         self._totals.zero_()
         self._pending.zero_()
 
+    def output_adding(self, factor: Tensor) -> OutputLayer:
+        """The output layer, for a loss that `weights.add_gradient` will then be given with this factor."""
+        total = self.weights.output_total
+        return self.output if total is None else dataclasses.replace(self.output, weight_sum=WeightSum(total, factor))
+
     def _accumulate(self, batch: Batch, when_complete: Action | None = None) -> None:
         factor = batch.share * self.optimizer.loss_scale.value
-        output = self.output
-        if self.weights.output_total is not None:
-            output = dataclasses.replace(output, weight_sum=WeightSum(self.weights.output_total, factor))
-        result = forward(self.weights.network, output, batch, self.teacher)
+        result = forward(self.weights.network, self.output_adding(factor), batch, self.teacher)
         nothing = torch.zeros_like(batch.tokens)  # a monolingual batch lacks the figures of the stage's objective
         values = [result.figures.get(name, nothing) for name in self._figures]
         sums = torch.stack([result.loss * batch.share, batch.tokens, *values]).detach()

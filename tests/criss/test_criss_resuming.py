@@ -1,5 +1,7 @@
 """A CRISS run that is stopped, changed or entered twice."""
 
+import dataclasses
+import shlex
 import shutil
 
 import pytest
@@ -8,6 +10,8 @@ from mnmt import MnmtError
 from mnmt.criss.record import Record
 from mnmt.model.folder import Model, weights_digest
 from mnmt.support import storage
+from mnmt.training import capacity
+from mnmt.training.footprint import footprint
 from toy_criss import criss, invoke, rows
 
 
@@ -109,3 +113,19 @@ def test_a_recipe_that_training_refuses_leaves_no_trace(text, unbroken, tmp_path
         criss(text, out, f"{table}.validation.best_by=loss/xx", allow_changes=True)
     criss(text, out)
     assert weights_digest(out / "final") == weights_digest(unbroken / "final")
+
+
+def test_a_round_that_cannot_fit_names_its_keys_as_the_recipe_has_them(text, unbroken, tmp_path, monkeypatch):
+    check = capacity.check_stage_fits
+
+    def with_room_for_half_a_batch(job, machine, *others, **options):
+        half = dataclasses.replace(job, stage=job.stage.model_copy(update={"batch_tokens": 1024}))
+        check(job, machine._replace(memory=footprint(half, machine).total), *others, **options)
+
+    monkeypatch.setattr(capacity, "check_stage_fits", with_room_for_half_a_batch)
+    monkeypatch.setattr(capacity, "_DOUBT", 0)
+    settings = ["stages={}", f"initial_model={unbroken / 'start'}", "criss.rounds=1", "training.batch_tokens=2048"]
+    with pytest.raises(MnmtError, match=r"(?s)--set criss\.training\.batch_tokens=1024.*--allow-changes") as refusal:
+        criss(text, tmp_path, *settings)
+    criss(text, tmp_path, *settings, *shlex.split(str(refusal.value).splitlines()[-2])[1::2], allow_changes=True)
+    assert (tmp_path / "final" / "model.json").exists()

@@ -1,10 +1,12 @@
 """What an update keeps in memory, what it leaves behind when there is too little, and the estimate of all that."""
 
 import dataclasses
+import gc
 import itertools
 import json
 import re
 import shlex
+import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from mnmt import MnmtError
 from mnmt.decoding.search import TorchEngine
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
 from mnmt.support.world import World
-from mnmt.training import backward, footprint, loop, memory, run, weights
+from mnmt.training import backward, capacity, footprint, loop, memory, weights
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods, RecipeStage
 from mnmt.training.examples import Example
@@ -166,6 +168,24 @@ def test_saving_a_checkpoint_takes_no_memory(corpus, tmp_path, monkeypatch):
     assert max(shares) < 0.01
 
 
+def test_a_stage_gives_its_memory_back_before_the_next_begins(corpus, tmp_path, monkeypatch):
+    alive, counts, start = weakref.WeakSet(), [], Updater.__init__
+
+    def counted(self, *arguments):
+        counts.append(len(alive))
+        start(self, *arguments)
+        alive.update([self, self.weights.values.untyped_storage()])
+
+    monkeypatch.setattr(Updater, "__init__", counted)
+    monkeypatch.setattr(memory, "_WORTH_COLLECTING", 0)
+    gc.disable()
+    try:
+        train(corpus, tmp_path, "training.updates=1")
+        assert [*counts, len(alive)] == [0, 0, 0]
+    finally:
+        gc.enable()
+
+
 def test_a_search_can_use_the_trainers_half_precision_weights():
     ours = updater_of(dtype=torch.float16).weights
     engine = TorchEngine(ours.shared_network(), torch.float16)
@@ -206,8 +226,8 @@ def test_the_estimate_is_near_what_torch_allocates(monkeypatch, dtype, keys):
 def test_frozen_parts_need_less_memory():
     machine = Machine("cpu", 300 * 10**6)
     with pytest.raises(MnmtError, match="or freeze a part"):
-        memory.check_model_fits(ModelSettings(), machine, [])
-    memory.check_model_fits(ModelSettings(), machine, ["encoder"])
+        capacity.check_model_fits(ModelSettings(), machine, [])
+    capacity.check_model_fits(ModelSettings(), machine, ["encoder"])
 
 
 @pytest.mark.parametrize(
@@ -220,13 +240,14 @@ def test_frozen_parts_need_less_memory():
     ids=["smaller batches", "recomputing", "freezing"],
 )
 def test_a_stage_that_cannot_fit_is_told_a_way_out(corpus, unbroken, tmp_path, monkeypatch, without, advice):
-    check = memory.check_stage_fits
+    check = capacity.check_stage_fits
 
-    def with_just_enough_for_that(name, job, machine, **facts):
+    def with_just_enough_for_that(job, machine, *others, **options):
         enough = footprint.footprint(dataclasses.replace(job, stage=job.stage.model_copy(update=without)), machine)
-        check(name, job, machine._replace(memory=enough.total), **facts)
+        check(job, machine._replace(memory=enough.total), *others, **options)
 
-    monkeypatch.setattr(run.memory, "check_stage_fits", with_just_enough_for_that)
+    monkeypatch.setattr(capacity, "check_stage_fits", with_just_enough_for_that)
+    monkeypatch.setattr(capacity, "_DOUBT", 0)
     settings = ["training.batch_tokens=2048", "training.updates=1"]
     with pytest.raises(MnmtError, match=rf"(?s)tuned needs about 0.4 GiB in each process.*{advice}") as refusal:
         tune(unbroken / "first", corpus, tmp_path, *settings)
@@ -235,13 +256,19 @@ def test_a_stage_that_cannot_fit_is_told_a_way_out(corpus, unbroken, tmp_path, m
     assert (tune(unbroken / "first", corpus, tmp_path, *settings, *advised) / "model.json").exists()
 
 
+def test_a_stage_that_is_only_just_too_large_is_warned_of_and_trains(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(capacity, "machine_of", lambda _: Machine("cpu", 390 * 2**20))
+    assert (tune(None, corpus, tmp_path, "training.updates=1") / "model.json").exists()
+    assert "warning: stages.tuned needs about 0.4 GiB" in capsys.readouterr().err
+
+
 def test_every_way_out_for_nllb_on_a_card_fits():
     model = ModelSettings(width=1024, heads=16, ffn=4096, encoder_layers=12, decoder_layers=12)
     stage = RecipeStage()
     job = Job(model, 256_206, stage, list(Methods(stage).translating.passes.values()), torch.float16)
     card = Machine("cuda", 11 * 2**30)
     with pytest.raises(MnmtError, match=r"(?s)any one of these.*--allow-changes") as refusal:
-        memory.check_stage_fits("tuned", job, card, starts_trained=True, has_begun=True)
+        capacity.check_stage_fits(job, card, capacity.Choices("stages.tuned", ["embedding", "encoder"], True, True))
     ways = str(refusal.value).splitlines()[1:-1]
     assert [next(word for word in ("--trim", "freeze", "cards") if word in way) for way in ways] == [
         "--trim",
