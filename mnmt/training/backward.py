@@ -30,6 +30,7 @@ def add_gradients(loss: Tensor, factor: Tensor, leaves: Sequence[Leaf], added: A
     uses = dict(_uses(loss, {id(leaf.tensor): leaf for leaf in leaves}))
     adder = _Adder(collections.Counter(leaf.name for own in uses.values() for leaf in own.values()), added)
     for node, own in uses.items():
+        node.register_prehook(functools.partial(adder.catch_up, own))
         node.register_hook(functools.partial(adder.take, own))
     torch.autograd.grad(loss, [leaf.tensor for leaf in leaves], factor, allow_unused=True)
     adder.add_held()
@@ -60,6 +61,11 @@ class _Adder:
         self._held: dict[str, tuple[Tensor, Tensor]] = {}  # by the weight's name: its sum, and a gradient for that
         self._elements = 0
         self._whole: list[str] = []
+
+    def catch_up(self, own: dict[int, Leaf], _: Any) -> None:
+        """A node may add to a sum by itself, and the order of the additions decides how they round."""
+        if any(leaf.name in self._held for leaf in own.values()):
+            self.add_held()
 
     def take(self, own: dict[int, Leaf], gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
         for place, leaf in own.items():

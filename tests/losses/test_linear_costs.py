@@ -49,9 +49,7 @@ def test_the_work_in_matrix_products(options, live, row_products):
 def test_a_chunk_on_a_gpu_has_enough_rows_to_be_bound_by_arithmetic(monkeypatch, vocab, layers, card, rows):
     """Unless they would take much of the card, whose size is in GiB. The second layer is a teacher's."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=card << 30))
-    weight = types.SimpleNamespace(
-        is_cpu=False, is_cuda=True, device=0, shape=(vocab, 1024), numel=lambda: vocab * 1024
-    )
+    weight = types.SimpleNamespace(device=torch.device("cuda"), shape=(vocab, 1024))
     assert default_budget(*[weight] * layers) // (layers * (2 * products.padded(vocab) + 16 * 1024)) == rows
 
 

@@ -107,7 +107,7 @@ def test_epochs_at_a_constant_rate(start, corpus, tmp_path, monkeypatch):
         recipe = tuning_recipe(start, corpus, *settings, "training.epochs=2")
         settled = run._settled(recipe, RunFolder(tmp_path), on_gpu=False, processes=ranks)
         lineage = dataclasses.replace(settled, run=RunFolder(out))
-        return run._plan(lineage, "tuned", World(torch.device("cpu"), size=ranks)).methods.stage.updates
+        return run._plan(lineage, "tuned", World(torch.device("cpu"), size=ranks), None).methods.stage.updates
 
     assert planned(tmp_path / "fresh", ranks=2) == updates // 2
     assert planned(tmp_path, ranks=2) == updates

@@ -75,8 +75,12 @@ def test_the_best_recipes_are_fair(tmp_path, name):
     mnmt.train(recipe, tmp_path / "run", device="cpu")
     assert all("en" in direction.split("-") for direction in read_card(tmp_path / "run" / "final").directions)
     stages = mnmt.load_recipe(name).stages
-    method = {"objective", "augmented_crossconst", "back_translation"}
-    assert stages["final"].model_dump(exclude=method) == stages["control"].model_dump(exclude=method)
+    may_differ = {"objective", "augmented_crossconst", "back_translation", "start_from", "validation"}
+    ours, control = "final", "control"
+    while ours != control:  # back to the stage that both start from
+        assert stages[ours].model_dump(exclude=may_differ) == stages[control].model_dump(exclude=may_differ)
+        ours, control = stages[ours].start_from, stages[control].start_from
+    assert ours == "pretrained"
 
 
 def test_tatoeba_trains_on_no_sentence_that_it_holds_out(tmp_path):
