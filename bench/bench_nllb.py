@@ -59,19 +59,17 @@ def test_update(race, shrink, request, precision, recompute):
 
 
 @pytest.mark.parametrize("optimizer", ["torch", "muon"])
-def test_shared_state(race, optimizer):
-    """The tensors are made, but with no memory behind them."""
-    size = nllb()
+def test_shared_state(race, shrink, request, optimizer):
+    size = nllb(request.config.getoption("--layers"), vocab=shrink(nllb().vocab))
 
     def state(rank, ranks):
         with torch.device("meta"):
             network = Transformer(size.settings, size.vocab, MAX_LENGTH)
+        network.to_empty(device=DEVICE)  # its values do not matter
         world = World(network.device, rank, ranks)
         ours = Updater(network, Stage(optimizer=optimizer), torch.float32, world=world).optimizer
         return sum(each.nbytes for kind in (ours.muon.momenta, *ours.adam.moments.values()) for each in kind)
 
-    alone = state(0, 1)
-    counts = {"One rank, MiB": alone // 2**20}
-    for ranks in (2, 8):
-        counts[f"Most on one of {ranks}"] = f"{max(state(rank, ranks) for rank in range(ranks)) / alone:.1%}"
+    alone, most = state(0, 1), max(state(0, 2), state(1, 2))
+    counts = {"One rank, MiB": alone // 2**20, "The most on either of two ranks": f"{most / alone:.1%}"}
     race.counts("The optimizer's state", "Muon" if optimizer == "muon" else "Adam", counts)
