@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--embeddings", action="append", default=[], metavar="X.npy,Y.npy", help="real ones, to mine")
     parser.addoption("--multi30k", metavar="FOLDER", help="its data/task1/raw, for that recipe, and as real text")
     parser.addoption("--layers", type=int, default=12, help="in each stack of the model with NLLB's width")
-    parser.addoption("--model", metavar="FOLDER", help="a model of the multi30k recipe, to decode with")
+    parser.addoption("--model", metavar="FOLDER", help="a model of Multi30k's languages, to decode with")
 
 
 def pytest_generate_tests(metafunc):
