@@ -55,7 +55,7 @@ def write(runs: list[dict[str, Any]], page: Path) -> None:
 def _times(result: Result) -> dict[str, str]:
     ours = result["seconds"][OURS]
     row = {"Case": result["case"], OURS: _ms(ours)}
-    if "spread" in result:
+    if "spread" in result and result["rounds"] > 1:
         row["Spread"] = f"{result['spread']:.0%}"
     if "tokens" in result:
         row["Target tokens a second"] = f"{result['tokens'] / ours:,.0f}"

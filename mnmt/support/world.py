@@ -7,7 +7,8 @@ import importlib
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,8 +19,8 @@ from mnmt.support.devices import choose_device
 from mnmt.support.errors import MnmtError
 
 _T = TypeVar("_T")
-#: A collective that has begun.
-Transfer: TypeAlias = dist.Work
+#: A collective that has begun. Calling it waits for its end: on a GPU it is the stream that waits, and not the host.
+Transfer = Callable[[], object]
 # torch 2.13 renamed these two.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -33,6 +34,7 @@ class World:
     rank: int = 0
     size: int = 1
     host_group: Callable[[], Any] = lambda: None  # gives a gloo group, so that agreeing never waits for a GPU
+    sender: Executor | None = None  # one thread, on a CPU
 
     @property
     def leads(self) -> bool:
@@ -84,23 +86,28 @@ class World:
         """Begins to give each owner the sum of its equal part of a tensor on the device. Its other parts are spoilt."""
         if self.size == 1:
             return []
-        parts = values.chunk(len(owners))
-        if self._in_one_call(owners):
-            return [_reduce_scatter(parts[self.rank], values, async_op=True)]
-        return [dist.reduce(part, owner, async_op=True) for owner, part in zip(owners, parts, strict=True)]
+        if self.sender:
+            return [self.sender.submit(self._fetch_and_add, owners, values).result]
+        if len(owners) == 1:
+            return [dist.reduce(values, owners[0], async_op=True).wait]
+        return [_reduce_scatter(values.chunk(self.size)[self.rank], values, async_op=True).wait]
+
+    def _fetch_and_add(self, owners: range, values: Tensor) -> None:
+        """Between two processes, gloo's `reduce` sends half as much again as this, and its reduce-scatter twice."""
+        lengths = [len(values) // len(owners) if rank in owners else 0 for rank in range(self.size)]
+        fetched = values.new_empty(self.size, lengths[self.rank])
+        dist.all_to_all_single(fetched.view(-1), values, [lengths[self.rank]] * self.size, lengths)
+        if self.rank in owners:
+            torch.sum(fetched, 0, out=values.split(lengths)[self.rank])
 
     def share_from(self, owners: range, values: Tensor) -> list[Transfer]:
         """Begins to replace each equal part of a tensor on the device by its owner's."""
         if self.size == 1:
             return []
         parts = values.chunk(len(owners))
-        if self._in_one_call(owners):
-            return [_all_gather(values, parts[self.rank], async_op=True)]
-        return [dist.broadcast(part, owner, async_op=True) for owner, part in zip(owners, parts, strict=True)]
-
-    def _in_one_call(self, owners: range) -> bool:
-        """NCCL does these in place. gloo would copy the tensor, and send all of the sum to every process."""
-        return len(owners) == self.size and self.device.type == "cuda"
+        if self.sender or len(owners) == 1:  # gloo's all-gather would copy the tensor
+            return [dist.broadcast(part, owner, async_op=True).wait for owner, part in zip(owners, parts, strict=True)]
+        return [_all_gather(values, parts[self.rank], async_op=True).wait]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -154,8 +161,9 @@ def join(device_name: str) -> Iterator[World]:
     before = contact.descriptors()
     host_group = weakref.ref(dist.new_group(backend="gloo", timeout=datetime.timedelta(days=30)))
     try:
-        with contact.watching(contact.descriptors() - before, dist.get_rank()):
-            yield World(device, rank=dist.get_rank(), size=dist.get_world_size(), host_group=host_group)
+        with contact.watching(contact.descriptors() - before, dist.get_rank()), ThreadPoolExecutor(1) as thread:
+            sender = thread if device.type == "cpu" else None
+            yield World(device, dist.get_rank(), dist.get_world_size(), host_group, sender)
     except BaseException as error:
         # With peers still inside a collective, tearing NCCL down could block the exit that frees them.
         ours = ours and device.type != "cuda"

@@ -98,6 +98,5 @@ class Exchange:
 
 
 def _wait(transfers: Iterable[Transfer]) -> None:
-    """On a GPU it is the stream that waits, and not the host."""
-    for transfer in transfers:
-        transfer.wait()
+    for wait in transfers:
+        wait()

@@ -118,7 +118,7 @@ elif fault == "lose_a_machine":
 elif fault == "disk":
     storage.writing_tensors = writing_on_a_disk_that_fills
 elif fault == "as_nccl":
-    World._in_one_call = lambda self, owners: len(owners) == self.size
+    World.sender = property(lambda _: None, lambda *_: None)
 elif fault == "graphs":
     Card().install(pytest.MonkeyPatch())
     graphs.recorder_for = FailsOnceOnRank1
