@@ -75,7 +75,8 @@ def test_the_best_recipes_are_fair(tmp_path, name):
     mnmt.train(recipe, tmp_path / "run", device="cpu")
     assert all("en" in direction.split("-") for direction in read_card(tmp_path / "run" / "final").directions)
     stages = mnmt.load_recipe(name).stages
-    may_differ = {"objective", "augmented_crossconst", "back_translation", "start_from", "validation"}
+    may_differ = dict.fromkeys(["objective", "augmented_crossconst", "back_translation", "start_from"], True)
+    may_differ["validation"] = {"best_by"}  # a control must ask for its last model, which a method gets by default
     ours, control = "final", "control"
     while ours != control:  # back to the stage that both start from
         assert stages[ours].model_dump(exclude=may_differ) == stages[control].model_dump(exclude=may_differ)
