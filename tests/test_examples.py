@@ -74,7 +74,10 @@ def _as_outside_the_tests(monkeypatch):
 
 
 def assert_has_a_table_and_a_plot(page):
-    assert re.search(r"\| +mnmt \| +Spread \|", page.read_text(encoding="utf-8"))
+    header, _, first = page.read_text(encoding="utf-8").split("in ms:\n\n")[1].splitlines()[:3]
+    row = {name.strip(): cell for name, cell in zip(header.split("|"), first.split("|"), strict=True)}
+    assert float(row["mnmt"]) > 0
+    assert "Spread" not in row  # of one round
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
