@@ -140,7 +140,8 @@ def test_the_noise_does_not_add_up_in_the_mean_of_an_untrained_model(chunks):
 
 
 @pytest.mark.parametrize("case", ["a flat teacher", "a flat pair", "noisy rare rows", "only the loss"])
-def test_a_chunk_that_cannot_promise_its_accuracy_is_dense(chunks, case):
+def test_a_chunk_that_cannot_promise_its_accuracy_is_dense(chunks, monkeypatch, case):
+    monkeypatch.setattr(choice, "is_at_chance", lambda *_: False)
     a, weight, target = torch.randn(8, WIDTH), torch.randn(VOCAB, WIDTH) / WIDTH**0.5, torch.randint(VOCAB, (8,))
     teacher = a + 0.5 * torch.randn_like(a)
 
@@ -159,6 +160,19 @@ def test_a_chunk_that_cannot_promise_its_accuracy_is_dense(chunks, case):
 
     assert all(map(torch.equal, results(), results(dense=True)))
     assert chunks == [False]
+
+
+@pytest.mark.parametrize(("knows_the_targets", "tried"), [(True, [True]), (False, [])])
+def test_crossconst_spends_no_attempt_on_an_untrained_model(chunks, knows_the_targets, tried):
+    tensors, target = make_trained(rows=300)
+    if not knows_the_targets:
+        target = torch.randint(VOCAB, target.shape).where(target >= 0, target)
+
+    def loss(a, b, weight, bias, target):
+        return losses.linear_crossconst_loss(a, b, weight, target, bias=bias)
+
+    in_half(loss, tensors, target)
+    assert chunks == tried
 
 
 def test_dense_chunks_carry_on_from_those_in_bytes(chunks, monkeypatch):

@@ -217,7 +217,7 @@ class _Pass:
     def _in_bytes(self, rows: _Rows, count: int) -> int:
         """Computes chunks until one is not accurate enough, and returns how many rows that was."""
         size = self._rows_in_bytes(count)
-        if not size:
+        if not size or self._has_no_head(rows):
             return 0
         teacher = self.teacher.hidden if self.teacher else None
         rounded = ByteProducts(self.problem, self.kernels, self.sides, teacher, rows.kept, size)
@@ -225,6 +225,13 @@ class _Pass:
             if not self._compute(chunk, rounded):
                 return chunk.start
         return count
+
+    def _has_no_head(self, rows: _Rows) -> bool:
+        """CrossConST's second side has only the KL's gradient. Untrained, that is all tail, so bytes would fail."""
+        terms = self.problem.terms
+        if not terms.w0 or terms.w1 or 1 not in self.to_logits:
+            return False
+        return choice.is_at_chance(self.problem, self.sides[0], rows.target, rows.kept)
 
     def _kept_rows(self, target: Tensor) -> Tensor | None:
         """The rows to compute, unless that is all of them."""

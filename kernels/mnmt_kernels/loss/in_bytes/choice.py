@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mnmt_kernels.loss import top_k
-from mnmt_kernels.loss.in_bytes.products import BEST, SAMPLES, row_stride
+from mnmt_kernels.loss.in_bytes.products import BEST, SAMPLES, row_stride, spaced_rows
 from mnmt_kernels.loss.in_bytes.reference import GROUP, ROW_TILE, padded
 from mnmt_kernels.loss.passes import Backend
 from mnmt_kernels.loss.problem import Problem
@@ -28,6 +28,10 @@ _FOR_EACH_WEIGHT = 300  # to round it
 _FOR_EACH_LOGIT = 200  # which is float32, and is read three more times
 _FOR_EACH_ROW = 18_000_000  # for its head, and for the guard, which only one thread computes
 _SAVING_OVER_FLOAT32 = 3
+
+_TRIED_ROWS = 256
+# A target loses to an arbitrary class in half the rows by chance, and in very few once it is learnt.
+_MOST_LOST = 0.25
 
 
 class Load(NamedTuple):
@@ -57,6 +61,17 @@ def is_faster(problem: Problem, kernels: Backend, load: Load, rows: int, in_a_ch
     for_each_row = len(load.layers) * (_FOR_EACH_ROW + _FOR_EACH_LOGIT * len(problem.weight))
     at_first = _FOR_EACH_WEIGHT * sum(weight.numel() for weight in _weights(problem))
     return rows * (_saving(problem, kernels) * multiplications - for_each_row) > at_first
+
+
+def is_at_chance(problem: Problem, hidden: Tensor, target: Tensor, kept: Tensor | None) -> bool:
+    """Whether these states [rows, D] know nothing of their targets, like an untrained model's or random ones."""
+    rows = spaced_rows(len(target), kept, _TRIED_ROWS)
+    arbitrary = torch.arange(len(rows), device=rows.device) * len(problem.weight) // len(rows)
+    classes = torch.stack([target[rows], arbitrary])
+    logits = (problem.weight[classes].float() * hidden[rows].float()).sum(2)
+    if problem.bias is not None:
+        logits += problem.bias[classes]
+    return bool((logits[0] < logits[1]).float().mean() > _MOST_LOST)
 
 
 def most_rows(problem: Problem, load: Load, budget: int) -> int:

@@ -29,6 +29,12 @@ def row_stride(vocab: int) -> int:
     return padded(vocab) + 16
 
 
+def spaced_rows(total: int, kept: Tensor | None, most: int) -> Tensor:
+    """The numbers of a few of the rows that count, from all over the call."""
+    counted = torch.arange(total, device="cpu") if kept is None else kept
+    return counted[:: -(-len(counted) // most)]
+
+
 class _Layer:
     """A rounded output layer, with room for a chunk of its logits."""
 
@@ -78,8 +84,7 @@ class ByteProducts:
         is_reference = backend is row_reference
         self._kernels: Any = reference if is_reference else importlib.import_module("mnmt_kernels.loss.in_bytes.cpu")
         self._terms = problem.terms
-        counted = torch.arange(len(sides[0]), device=sides[0].device) if kept is None else kept
-        some = counted[:: -(-len(counted) // _FRAME_ROWS)]
+        some = spaced_rows(len(sides[0]), kept, _FRAME_ROWS)
         states = torch.cat([side[some].float() for side in sides]).contiguous()
         self._layer = _Layer(self._kernels, problem.weight, problem.bias, states, len(sides) * rows)
         backend.prepare_output(self._layer.room)
