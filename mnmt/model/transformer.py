@@ -1,8 +1,9 @@
 """An encoder-decoder Transformer with one embedding for source, target and output. States are [tokens, width]."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, cast
 
 import torch
@@ -350,13 +351,33 @@ class Transformer(nn.Module):
 
         run: Callable[..., tuple[Tensor, Tensor | None]] = through
         if self.recomputes and torch.is_grad_enabled():  # dropout follows from the keys, and draws no random number
-            run = functools.partial(checkpoint, through, use_reentrant=False, preserve_rng_state=False)
+            constants = [each for each in self.parameters() if not each.requires_grad]  # perhaps only for this pass
+            run = functools.partial(
+                checkpoint,
+                through,
+                use_reentrant=False,
+                preserve_rng_state=False,
+                context_fn=lambda: (contextlib.nullcontext(), as_constants(constants)),
+            )
         stream = None
         first = 0
         for layer in layers:
             x, stream = run(range(first, first + len(layer)), x, stream)
             first += len(layer)
         return join(first, x, stream)[0]
+
+
+@contextlib.contextmanager
+def as_constants(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """What is computed within it gives these parameters no gradient, and its backward skips those products."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 def _last_norm(settings: ModelSettings) -> nn.Module:

@@ -87,8 +87,7 @@ class BatchText:
         """The tensors, on the CPU. `normalizer` is the target tokens of the whole update."""
         alike: dict[tuple[bool, ...], list[int]] = {}  # the passes' numbers
         for number, each in enumerate(self.passes.values()):
-            kind = (each.gradient, each.decodes, each.memory is None, each.trains_decoder, each.by_teacher)
-            alike.setdefault(kind, []).append(number)
+            alike.setdefault(each.kind, []).append(number)
         return Batch(
             objective=self.objective,
             shape=shape,

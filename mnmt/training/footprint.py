@@ -3,6 +3,7 @@
 docs/benchmarks/nllb.md has it beside the measured peak.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -118,5 +119,6 @@ def _activations(job: Job, machine: Machine) -> tuple[int, int]:
         if each.memory is None and not {"embedding", "encoder"} <= set(job.stage.freeze):
             kept += model.encoder_layers * (block if job.stage.recompute else encoder)
         if each.decodes:
-            kept += model.decoder_layers * (block if job.stage.recompute and each.trains_decoder else decoder)
-    return kept, len(differentiated) * (2 * feed_forward + (decoder if job.stage.recompute else 0))
+            kept += model.decoder_layers * (block if job.stage.recompute else decoder)
+    together = max(collections.Counter(each.kind for each in differentiated).values())
+    return kept, together * (2 * feed_forward + (decoder if job.stage.recompute else 0))

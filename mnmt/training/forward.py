@@ -1,12 +1,11 @@
 """Takes a batch's passes through the network, and hands their states to its objective."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from mnmt.model.transformer import Transformer
+from mnmt.model.transformer import Transformer, as_constants
 from mnmt.training.batch import Batch, JointPasses
 from mnmt.training.passes import IGNORED, OutputLayer, Pass, Result, States
 from mnmt.training.stage import Stage
@@ -55,7 +54,7 @@ def states_of(
             memory = torch.cat([_borrowed(each, earlier) for each in joint.passes.values()])
         decoded = memory[:0]  # no rows, for passes that only encode
         if joint.previous is not None:
-            with contextlib.nullcontext() if kind.trains_decoder else _as_constants(network):
+            with as_constants([] if kind.trains_decoder else network.parameters()):
                 decoded = network.decode(joint.previous, memory, joint.source)
 
     layout = joint.source.sentences
@@ -81,21 +80,6 @@ def _borrowed(borrower: Pass, earlier: Mapping[str, States]) -> Tensor:
     assert borrower.memory is not None
     memory = earlier[borrower.memory].encoder
     return memory.detach() if borrower.detach_memory else memory
-
-
-@contextlib.contextmanager
-def _as_constants(network: Transformer) -> Iterator[None]:
-    """What is computed within it gives the parameters no gradient, and its backward skips those products."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    for parameter in trained:
-        parameter.requires_grad_(False)
-    recomputes, network.recomputes = network.recomputes, False  # by the backward they are constants no more
-    try:
-        yield
-    finally:
-        network.recomputes = recomputes
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 def _split(rows: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:

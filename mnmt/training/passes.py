@@ -32,6 +32,11 @@ class Pass(NamedTuple):
     trains_decoder: bool = True  # False: the gradient goes through the decoder, but to none of its parameters
     by_teacher: bool = False  # True: through the stage's teacher. The method must have "teacher" in `reads`
 
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Passes of one kind go through the network as one batch."""
+        return self.gradient, self.decodes, self.memory is None, self.trains_decoder, self.by_teacher
+
 
 @dataclasses.dataclass(frozen=True)
 class States:

@@ -203,6 +203,8 @@ def test_a_search_can_use_the_trainers_half_precision_weights():
         (torch.float32, {}),
         (torch.float32, {"recompute": True, "optimizer": "muon"}),
         (torch.bfloat16, {"objective": "ce"}),
+        (torch.float32, {"recompute": True, "objective": "kl_softmax"}),
+        (torch.float32, {"terms": {"contrastive": 1.0}}),
         (torch.bfloat16, {"freeze": ["embedding", "encoder"]}),
     ],
     ids=str,
