@@ -34,7 +34,7 @@ class World:
     rank: int = 0
     size: int = 1
     host_group: Callable[[], Any] = lambda: None  # gives a gloo group, so that agreeing never waits for a GPU
-    sender: Executor | None = None  # one thread, on a CPU
+    sender: Executor | None = None  # the thread that sums among CPUs
 
     @property
     def leads(self) -> bool:
@@ -105,7 +105,7 @@ class World:
         if self.size == 1:
             return []
         parts = values.chunk(len(owners))
-        if self.sender or len(owners) == 1:  # gloo's all-gather would copy the tensor
+        if self.device.type == "cpu" or len(owners) == 1:  # gloo's all-gather would copy the tensor
             return [dist.broadcast(part, owner, async_op=True).wait for owner, part in zip(owners, parts, strict=True)]
         return [_all_gather(values, parts[self.rank], async_op=True).wait]
 
