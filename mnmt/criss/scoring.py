@@ -8,7 +8,7 @@ import torch
 
 from mnmt.criss.record import Scored, Scoring
 from mnmt.criss.text import sentences_file
-from mnmt.data.corpus import Bitext
+from mnmt.data.sources import Bitext
 from mnmt.decoding.translator import Translator
 from mnmt.evaluation.scores import evaluate
 from mnmt.mining.bitext.lines import Lines

@@ -14,7 +14,7 @@ import numpy as np
 from mnmt.criss import candidates
 from mnmt.criss.record import Histogram, Mined
 from mnmt.data.cleaning import fingerprint
-from mnmt.data.corpus import Bitext
+from mnmt.data.sources import Bitext
 from mnmt.data.text import write_lines
 from mnmt.data.writer import held_out
 from mnmt.mining.bitext.estimates import SHOWN, Examples, Scored

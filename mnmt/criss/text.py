@@ -8,19 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mnmt.data import cleaning, spaces
-from mnmt.data.corpus import (
-    Bitext,
-    CleanSettings,
-    Corpus,
-    DataSettings,
-    Monolingual,
-    Text,
-    find_bitexts,
-    find_texts,
-    name_files,
-    require_files,
-)
+from mnmt.data.corpus import CleanSettings, Corpus, DataSettings, Monolingual, find_bitexts, find_texts
 from mnmt.data.formats.layout import Row
+from mnmt.data.sources import Bitext, Text, name_files, require_files
 from mnmt.data.text import changed_texts, digest, write_lines
 from mnmt.support import storage
 from mnmt.support.errors import MnmtError

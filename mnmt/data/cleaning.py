@@ -20,9 +20,10 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from mnmt.data.corpus import Bitext, CleanSettings, Text, name_files
+from mnmt.data.corpus import CleanSettings
 from mnmt.data.formats.layout import Row
 from mnmt.data.languages import is_clearly_not, is_identifiable
+from mnmt.data.sources import Bitext, Text, name_files
 from mnmt.support.terminal import console
 
 # For str.translate: deletes punctuation (P), spaces (Z) and control characters (C).

@@ -12,7 +12,7 @@ from typing import Any
 
 from mnmt.data.blocks import blocks
 from mnmt.data.cleaning import Judged
-from mnmt.data.corpus import Bitext
+from mnmt.data.sources import Bitext
 from mnmt.data.splitters import with_pieces
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.vocabulary_extras import model_proto

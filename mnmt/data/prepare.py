@@ -11,22 +11,19 @@ from mnmt.data.cleaning import Judged
 from mnmt.data.codes import closest
 from mnmt.data.corpus import (
     FEWEST_PIECES,
-    Bitext,
     CleanSettings,
     Corpus,
     DataSettings,
     Monolingual,
-    Text,
     find_bitexts,
     find_texts,
-    name_files,
-    require_files,
     training_files,
     training_sources,
 )
 from mnmt.data.languages import look_swapped
 from mnmt.data.learning import learn_vocabulary, sample_sentences
 from mnmt.data.prepared import MANIFEST, Manifest, PreparedData
+from mnmt.data.sources import Bitext, Text, name_files, require_files
 from mnmt.data.text import changed_texts, digest
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.data.writer import Writer

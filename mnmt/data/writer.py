@@ -12,9 +12,10 @@ import numpy as np
 from mnmt.data import cleaning, new_pieces
 from mnmt.data.blocks import BLOCK, BLOCK_SIZE, blocks
 from mnmt.data.cleaning import Judged
-from mnmt.data.corpus import Bitext, DataSettings, Text, name_files
+from mnmt.data.corpus import DataSettings
 from mnmt.data.formats.layout import Row
 from mnmt.data.prepared import Shard, TextShard
+from mnmt.data.sources import Bitext, Text, name_files
 from mnmt.data.text import digest
 from mnmt.data.vocabulary import EOS, Vocabulary
 from mnmt.support.errors import MnmtError

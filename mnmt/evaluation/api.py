@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from mnmt.data.bleu_tokenizers import Tokenizers
-from mnmt.data.corpus import Bitext, DataSettings, find_bitexts
+from mnmt.data.corpus import DataSettings, find_bitexts
 from mnmt.data.metrics import Scorer
+from mnmt.data.sources import Bitext
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.evaluation import extras
 from mnmt.evaluation.decoder import Decoder

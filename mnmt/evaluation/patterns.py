@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from mnmt.data.corpus import Bitext, Corpus, find_bitexts
+from mnmt.data.corpus import Corpus, find_bitexts
+from mnmt.data.sources import Bitext
 from mnmt.evaluation.sets import ZERO_SHOT
 from mnmt.support.errors import MnmtError
 from mnmt.support.settings import validate

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mnmt.data.corpus import Bitext
 from mnmt.data.languages import LanguageIdentifier
 from mnmt.data.metrics import CorpusScore, Scorer
+from mnmt.data.sources import Bitext
 from mnmt.decoding.translator import Translator
 from mnmt.evaluation.decoder import Decoder
 from mnmt.evaluation.repertoire import Repertoire

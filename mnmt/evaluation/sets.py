@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from mnmt.data.corpus import Bitext, require_files
+from mnmt.data.sources import Bitext, require_files
 from mnmt.evaluation.names import short_names
 from mnmt.evaluation.repertoire import Repertoire, among
 from mnmt.support.errors import MnmtError

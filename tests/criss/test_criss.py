@@ -10,7 +10,7 @@ import mnmt
 from forked import run_python
 from mnmt.criss import candidates, selection
 from mnmt.criss.record import Record
-from mnmt.data.corpus import Bitext
+from mnmt.data.sources import Bitext
 from mnmt.data.text import read_lines, write_lines
 from mnmt.mining.embedding.encoders import Encoder, load_encoder
 from mnmt.mining.embedding.similarity import accuracies

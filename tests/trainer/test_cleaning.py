@@ -12,8 +12,9 @@ import mnmt
 from mnmt import MnmtError
 from mnmt.data import cleaning
 from mnmt.data.batching import Position, training_batches
-from mnmt.data.corpus import Bitext, CleanSettings
+from mnmt.data.corpus import CleanSettings
 from mnmt.data.prepared import PreparedData
+from mnmt.data.sources import Bitext
 from tiny import make_recipe
 
 GOOD = ("The dog runs across the street.", "Der Hund läuft über die Straße.")

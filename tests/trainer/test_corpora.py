@@ -19,8 +19,9 @@ import mnmt
 from mnmt import MnmtError
 from mnmt.cli.main import app
 from mnmt.data import text
-from mnmt.data.corpus import find_bitexts, find_texts, require_files
+from mnmt.data.corpus import find_bitexts, find_texts
 from mnmt.data.prepared import PreparedData
+from mnmt.data.sources import require_files
 from mnmt.data.text import read_lines
 from tiny import make_recipe
 

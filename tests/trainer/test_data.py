@@ -15,8 +15,8 @@ import mnmt
 from mnmt import MnmtError
 from mnmt.data import batching
 from mnmt.data.batching import Position, shuffled, training_batches
-from mnmt.data.corpus import Bitext
 from mnmt.data.prepared import PreparedData, Stream
+from mnmt.data.sources import Bitext
 from mnmt.data.text import read_lines
 from mnmt.data.vocabulary import UNK, Vocabulary
 from tiny import make_recipe

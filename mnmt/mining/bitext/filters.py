@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from mnmt.data import cleaning
-from mnmt.data.corpus import Bitext, CleanSettings
+from mnmt.data.corpus import CleanSettings
 from mnmt.data.formats.layout import Row
+from mnmt.data.sources import Bitext
 from mnmt.mining.bitext.corpus import Corpus
 from mnmt.mining.bitext.lines import Lines, Numbers
 from mnmt.mining.bitext.reading import TextFile
