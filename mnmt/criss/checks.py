@@ -1,5 +1,7 @@
 """Whatever can fail in a run is made to fail at its start, and not after hours of pretraining."""
 
+from typing import get_args
+
 import torch
 
 from mnmt.criss import candidates, selection, text
@@ -8,11 +10,18 @@ from mnmt.criss.plan import Plan
 from mnmt.criss.record import FILE_NAME, RoundSettings
 from mnmt.data.vocabulary import Vocabulary
 from mnmt.mining.bitext.lines import Lines
+from mnmt.model.folder import read_card
+from mnmt.support.devices import choose_dtype
 from mnmt.support.errors import MnmtError, import_extra
 from mnmt.support.settings import changes, validate
 from mnmt.support.terminal import console
+from mnmt.support.world import World
+from mnmt.training import capacity
 from mnmt.training.adam import check_apex
+from mnmt.training.chosen import Methods
 from mnmt.training.folder import HARMLESS
+from mnmt.training.footprint import Job
+from mnmt.training.stage import Part
 
 
 def check_languages(plan: Plan) -> None:
@@ -61,6 +70,16 @@ def check_rounds(plan: Plan, device: torch.device, allow_changes: bool) -> None:
             to_mine.append(number)
     if to_mine:
         _check_mining(plan, to_mine, device)
+
+
+def check_rounds_fit(plan: Plan, world: World) -> None:
+    """Before anything is mined. It takes the model that the rounds start from, whose vocabulary is then known."""
+    stage = plan.round_stage()
+    start = plan.model(0)
+    dtype = choose_dtype(stage.precision, world.device)
+    job = Job(read_card(start).model, len(Vocabulary.load(start)), stage, Methods(stage).passes, dtype)
+    choices = capacity.Choices("criss.training", get_args(Part), is_imported=plan.recipe.initial_model is not None)
+    capacity.check_stage_fits(job, capacity.machine_of(world), choices, warns=False)  # each round warns by itself
 
 
 def _check_mining(plan: Plan, rounds: list[int], device: torch.device) -> None:

@@ -36,6 +36,8 @@ def run_criss(recipe: Recipe, out: Path, device: str, allow_changes: bool) -> st
         processes.lead(lambda: loop.begin(locks))
         if loop.read(1).mined is None:
             loop.train_start()
+            with processes.together():
+                checks.check_rounds_fit(plan, processes)
         processes.lead(lambda: loop.score(0))
         for number in range(1, plan.criss.rounds + 1):
             if loop.read(number).mined is None:

@@ -13,6 +13,7 @@ from mnmt.training.fitting import STAGE_KEYS
 from mnmt.training.folder import RunFolder
 from mnmt.training.recipe import Recipe
 from mnmt.training.rounds import EveryRound
+from mnmt.training.stage import Stage
 
 T = TypeVar("T")
 
@@ -62,14 +63,19 @@ class Plan:
         name = self.settings(number).encoder or str(self.model(number - 1))
         return load_encoder(name, device, self.criss.training.precision, self.criss.pooling, tag=None)
 
-    def round_recipe(self, number: int, record: Record) -> Recipe:
-        """An ordinary recipe of one stage, on the seed and on the pairs that the round has mined."""
+    def round_stage(self) -> Stage:
+        """What each round trains with, before that is fitted to its pairs."""
         stage = self.criss.training
         if not self.run.fits_rounds():
             stage = stage.model_copy(update={key: getattr(stage, key) for key in STAGE_KEYS})  # which says them
         elif "optimizer" not in stage.model_fields_set and self.recipe.stages:
             parent = self.run.recipe().stages[stage.start_from or list(self.recipe.stages)[-1]]
             stage = stage.model_copy(update={"optimizer": parent.optimizer})
+        return stage
+
+    def round_recipe(self, number: int, record: Record) -> Recipe:
+        """An ordinary recipe of one stage, on the seed and on the pairs that the round has mined."""
+        stage = self.round_stage()
         mined = list(record.mined or ())
         train = text.own_corpus(mined, f"round-{number}/train.{{pair}}.tsv")
         valid = text.own_corpus(mined, f"round-{number}/valid.{{pair}}.tsv")

@@ -15,6 +15,7 @@ from mnmt.support.settings import Settings, validate
 
 MANIFEST = "data.json"
 Integers = NDArray[np.int64]
+_BLOCK = 2**20  # offsets that are read at once
 
 
 class _AnyShard(Settings):
@@ -88,6 +89,11 @@ class Stream:
     def direction(self) -> str:
         """Such as en-de. Monolingual text is de-de."""
         return f"{self.source}-{self.target}"
+
+    def longest(self) -> int:
+        """The length of its longest sentence."""
+        blocks = (self.offsets[start : start + _BLOCK + 1] for start in range(0, len(self.offsets) - 1, _BLOCK))
+        return max((int(np.diff(block).max()) for block in blocks), default=0)
 
     def lengths(self, pairs: Integers) -> tuple[Integers, Integers]:
         """The source lengths and the target lengths of these pairs, without tags or `</s>`."""

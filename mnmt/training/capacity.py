@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from mnmt.data.prepared import PreparedData
 from mnmt.model.folder import read_card
+from mnmt.model.tags import ADDED_TOKENS
 from mnmt.model.transformer import ModelSettings
 from mnmt.support.devices import choose_dtype
 from mnmt.support.errors import MnmtError
@@ -30,7 +32,13 @@ _DOUBT = 0.1  # of the estimate. A stage that is over by less may yet fit, and i
 _LEAST_BATCH = {False: 1024, True: 256}
 _LEAST_PIECES = 8000  # to advise trimming to
 _CARDS = (2, 4, 8, 16, 32, 64)
-_TO_FREEZE: tuple[list[Part], ...] = (["embedding"], ["encoder"], ["embedding", "encoder"])
+_TO_FREEZE: tuple[set[Part], ...] = (
+    {"embedding"},
+    {"encoder"},
+    {"decoder"},
+    {"embedding", "encoder"},
+    {"embedding", "decoder"},
+)
 
 
 class Choices(NamedTuple):
@@ -45,9 +53,9 @@ class Choices(NamedTuple):
     def of(cls, recipe: Recipe, data: PreparedData, stage: Stage, *, table: str, has_begun: bool) -> "Choices":
         """Only trained weights may be frozen, and so not an embedding that has new pieces or tags."""
         freezable: list[Part] = []
-        if (stage.start_from or recipe.initial_model) and "decoder" not in stage.freeze:
+        if stage.start_from or recipe.initial_model:
             has_grown = data.manifest.added_pieces or recipe.data.new_languages
-            freezable = ["encoder"] if has_grown else ["embedding", "encoder"]
+            freezable = ["encoder", "decoder"] if has_grown else ["embedding", "encoder", "decoder"]
         return cls(table, freezable, is_imported=recipe.initial_model is not None, has_begun=has_begun)
 
 
@@ -63,9 +71,10 @@ def job_of(recipe: Recipe, inputs: StageInputs, methods: Methods, *, validates_b
         model=inputs.architecture,
         pieces=len(inputs.data.vocabulary),
         stage=stage,
-        passes=list((methods.denoising if stage.denoising == 1 else methods.translating).passes.values()),
+        passes=methods.passes,
         dtype=choose_dtype(stage.precision, inputs.world.device),
         tokens=tokens_of(inputs.streams),
+        longest=max((stream.longest() for stream in inputs.streams), default=0) + ADDED_TOKENS,
         teacher=teacher,
         vectors=sum(method.vectors for method in methods),
         translates=validates_by_translating or any(method.translates for method in methods),
@@ -86,7 +95,7 @@ def check_model_fits(model: ModelSettings, machine: Machine, frozen: Collection[
     if needed > machine.memory:
         raise MnmtError(
             f"training this model takes over {_gib(needed)}, and the {machine.kind} device has "
-            f"{_gib(machine.memory)}. {SMALLER_MODEL}"
+            f"{_gib(machine.memory)}. {SMALLER_MODEL} Or freeze a part of a trained model."
         )
 
 
@@ -95,10 +104,7 @@ def check_stage_fits(job: Job, machine: Machine, choices: Choices, *, warns: boo
     needed = footprint(job, machine)
     if needed.total <= machine.memory:
         return
-    ways = [
-        ", and ".join(filter(None, [words, " ".join(f"--set {choices.table}.{key}" for key in keys)]))
-        for words, keys in _ways_out(job, machine, choices)
-    ]
+    ways = [way.described(job.stage, choices.table) for way in _ways_out(job, machine, choices)]
     advice = SMALLER_MODEL
     if ways:
         advice = "It would fit with" + (" any one of these:" if len(ways) > 1 else ":")
@@ -129,35 +135,67 @@ def cheapest_fit(job: Job, machine: Machine) -> Stage | None:
     return None
 
 
-def _ways_out(job: Job, machine: Machine, choices: Choices) -> Iterator[tuple[str, list[str]]]:
-    """Each has words for what the user must do, and the stage's keys to set beside that."""
+class _Way(NamedTuple):
+    """A way out: a stage that fits, and words for what else the user must do."""
 
-    def keys(stage: Stage) -> list[str]:
-        changed = stage.model_dump(include={"batch_tokens", "accumulate", "recompute", "freeze"}).items()
-        return [f"{key}={_typed(value)}" for key, value in changed if value != getattr(job.stage, key)]
+    stage: Stage
+    steps: Sequence[str] = ()
 
-    if stage := cheapest_fit(job, machine):
-        yield "", keys(stage)
-        return
+    def described(self, given: Stage, table: str) -> str:
+        """With the flags that turn the `given` stage into this one."""
+        keys = self.stage.model_dump(include={"batch_tokens", "accumulate", "recompute", "freeze"}).items()
+        flags = [f"--set {table}.{key}={_typed(value)}" for key, value in keys if value != getattr(given, key)]
+        return ", and ".join(filter(None, [*self.steps, " ".join(flags)]))
 
-    def trimmed(pieces: int) -> Stage | None:
+
+def _ways_out(job: Job, machine: Machine, choices: Choices) -> Iterator[_Way]:
+    """Each thing that can be given up, on the fewest cards that make it enough. The last way gives up nothing."""
+    untried = [_shortened, _trimmed, _frozen]
+    more = [cards for cards in _CARDS if cards > machine.ranks and machine.kind == "cuda"]
+    for cards in (machine.ranks, *more):
+        larger = machine._replace(ranks=cards)
+        spread = dataclasses.replace(job, stage=_spread(job.stage, machine.ranks, cards))
+        steps = [f"{cards} cards, which share the optimizer's state"] if cards in more else []
+        if stage := cheapest_fit(spread, larger):
+            yield _Way(stage, steps)
+            return
+        for give_up in list(untried):
+            if way := give_up(spread, larger, choices):
+                untried.remove(give_up)
+                yield _Way(way.stage, [*way.steps, *steps])
+
+
+def _spread(stage: Stage, ranks: int, cards: int) -> Stage:
+    """With an update of the same size on that many cards."""
+    tokens = max(1, stage.batch_tokens * stage.accumulate * ranks // cards)
+    accumulate = math.ceil(tokens / stage.batch_tokens)
+    return stage.model_copy(update={"batch_tokens": tokens // accumulate, "accumulate": accumulate})
+
+
+def _shortened(job: Job, machine: Machine, _: Choices) -> _Way | None:
+    longest = _LEAST_BATCH[True]
+    stage = cheapest_fit(dataclasses.replace(job, longest=min(job.longest, longest)), machine)
+    return stage and _Way(stage, [f"a new run with --set data.max_length={longest - ADDED_TOKENS}"])
+
+
+def _trimmed(job: Job, machine: Machine, choices: Choices) -> _Way | None:
+    def fit(pieces: int) -> Stage | None:
         return cheapest_fit(dataclasses.replace(job, pieces=pieces), machine)
 
     sizes = range(_LEAST_PIECES, job.pieces, 1000)
-    if fitting := bisect.bisect(sizes, False, key=lambda pieces: trimmed(pieces) is None):
-        stage = trimmed(sizes[fitting - 1])
-        assert stage is not None
-        how = "`mnmt import --trim`" if choices.is_imported else "data.vocab_size"
-        yield f"a new run of at most {sizes[fitting - 1]:,} pieces, by {how}", keys(stage)
-    for parts in (parts for parts in _TO_FREEZE if set(parts) <= set(choices.freezable)):
-        frozen = job.stage.model_copy(update={"freeze": sorted({*job.stage.freeze, *parts})})
-        if stage := cheapest_fit(dataclasses.replace(job, stage=frozen), machine):
-            yield "", keys(stage)
-            break
-    for cards in _CARDS if machine.kind == "cuda" else ():
-        if cards > machine.ranks and (stage := cheapest_fit(job, machine._replace(ranks=cards))):
-            yield f"{cards} cards, which share the optimizer's state", keys(stage)
-            break
+    fitting = sizes[: bisect.bisect(sizes, False, key=lambda pieces: fit(pieces) is None)]
+    stage = fit(fitting[-1]) if fitting else None
+    how = "`mnmt import --trim`" if choices.is_imported else "data.vocab_size"
+    return stage and _Way(stage, [f"a new run of at most {fitting[-1]:,} pieces, by {how}"])
+
+
+def _frozen(job: Job, machine: Machine, choices: Choices) -> _Way | None:
+    for parts in _TO_FREEZE:
+        if set(job.stage.freeze) <= parts <= {*job.stage.freeze, *choices.freezable}:
+            frozen = job.stage.model_copy(update={"freeze": sorted(parts)})
+            if stage := cheapest_fit(dataclasses.replace(job, stage=frozen), machine):
+                return _Way(stage)
+    return None
 
 
 def _typed(value: object) -> str:

@@ -119,6 +119,11 @@ class Methods:
         return iter(self._by_name.values())
 
     @property
+    def passes(self) -> list[Pass]:
+        """Those of the stage's costliest batches."""
+        return list((self.denoising if self.stage.denoising == 1 else self.translating).passes.values())
+
+    @property
     def is_plain(self) -> bool:
         """Whether the stage only translates, by cross-entropy alone."""
         return list(self._by_name) == ["ce"] and not self.stage.denoising

@@ -145,6 +145,12 @@ class RunFolder:
         if changed and not allow_changes:
             raise self.another_run(changed, ", or pass --allow-changes to go on with the new settings")
 
+    def has_nothing_to_do(self, name: str, stage: Stage) -> bool:
+        """Whether the stage has finished with these settings. It then needs no optimizer, and so no room for one."""
+        folder = self.stage(name)
+        stored = folder.header()
+        return folder.has_finished() and (stored is None or _is_alike(stage, stored.stage))
+
     def check_free(self, names: list[str]) -> None:
         """Raises if another process is training one of these stages."""
         for name in names:

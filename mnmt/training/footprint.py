@@ -40,6 +40,7 @@ class Job:
     passes: Sequence[Pass]
     dtype: torch.dtype
     tokens: float = math.inf  # of the whole text, which bound those of a batch
+    longest: int = 0  # the tokens of the longest sentence, which goes alone if a batch cannot hold it
     teacher: ModelSettings | None = None
     vectors: int = 0  # of the gradient's size, that methods keep
     translates: bool = False  # between updates
@@ -84,11 +85,14 @@ def footprint(job: Job, machine: Machine) -> Footprint:
     optimizer = _FLOAT32 * sum(moments[part] * count for part, count in trained.items()) // machine.ranks
 
     rows = math.ceil(min(job.stage.batch_tokens, job.tokens))
+    if job.longest > job.stage.batch_tokens:  # as in shapes.py
+        rows = job.stage.batch_tokens << math.ceil(math.log2(job.longest / job.stage.batch_tokens))
     logits = _logits(job, machine, rows)
     kept, passing = _activations(job, machine)
     work = rows * kept + max(rows * passing, logits)
     if machine.kind != "cpu":  # the graphs keep the batch's memory while the model is validated
         cache = _SEARCHED * job.model.decoder_layers * 2 * job.model.width * job.dtype.itemsize
+        work += work if job.vectors else 0  # which come from a backward that is in no graph
         work += logits + (half * counts["embedding"] + cache if job.translates else 0)
     elif job.translates:  # the search packs its own float32 weights
         work = max(work, _FLOAT32 * sum(counts.values()))

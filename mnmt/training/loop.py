@@ -85,36 +85,11 @@ class StageTrainer:
             self._begin()
         if not has_finished:
             self._finish()
-        self.world.lead(self.folder.mark_finished)
 
     def feed(self) -> Feed:
         """This rank's batches, from where the stage stands."""
         longest = startup.longest_unpadded(self.updater.weights.network.backends)
         return Feed(self.inputs, self.methods, self.model, start=self.progress.position, longest_unpadded=longest)
-
-    def outcome(self) -> str:
-        """How the stage ended, and which model it delivers."""
-        progress = self.progress
-        stage = self.stage
-        best_by = stage.validation.best_by
-        ending = f"finished at update {progress.update}"
-        if progress.update < stage.updates and progress.is_out_of_patience(stage):
-            ending = (
-                f"stopped early at update {progress.update} of {stage.updates}, since {progress.stale_validations} "
-                f"validations in a row found no better model (patience = {stage.patience})"
-            )
-        if best_by == "update":
-            return f"{ending}. Its last model is in {self.folder.path}"
-        best = f"The best, at update {progress.best_update} with validation {best_by} {progress.best_score:.3f},"
-        if progress.best_update > 0:
-            return f"{ending}. {best} is in {self.folder.path}"
-        latest = f" The latest trained one is in {self.folder.latest.path}." if stage.keep_snapshots else ""
-        return (
-            f"{ending}. {best} is in {self.folder.path}\n"
-            f"warning: no update of stage {self.folder.name} improved the validation {best_by}, so its model is the "
-            f"one that it started from.{latest} In a new run, lower learning_rate, choose another figure with "
-            "validation.best_by, or set validation.keep_start = false."
-        )
 
     # Before the first update
 

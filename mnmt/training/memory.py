@@ -9,7 +9,10 @@ import torch
 from mnmt.support.errors import MnmtError, is_out_of_memory
 from mnmt.training.stage import Stage
 
-SMALLER_MODEL = "Lower model.width, model.ffn or the number of layers, or freeze a part of a trained model."
+SMALLER_MODEL = (
+    "Use a larger device or a smaller model. Lower model.width, model.ffn or the number of layers of a new model, and "
+    "otherwise choose another initial_model."
+)
 _WORTH_COLLECTING = 10**6  # parameters. A smaller model is not worth the collector's tenth of a second
 
 
@@ -25,7 +28,8 @@ def explaining_memory(stage: Stage) -> contextlib.AbstractContextManager[None]:
     recomputing = "" if stage.recompute else ", or set recompute = true"
     return _advising(
         f"out of memory with batch_tokens = {stage.batch_tokens}. Halve it and double accumulate{recomputing}. Then "
-        "run again with --allow-changes to resume."
+        "run again with --allow-changes to resume. If one sentence is longer than that, start a new run with a lower "
+        "data.max_length."
     )
 
 

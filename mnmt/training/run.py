@@ -290,7 +290,7 @@ def _train_stage(lineage: Lineage, plan: _Plan, world: World) -> None:
                 f"train it from the present one, remove {folder.path}."
             )
         model = lineage.first_model(folder.name)
-        if not folder.is_only_a_model():
+        if not lineage.run.has_nothing_to_do(folder.name, plan.methods.stage):
             trainer = StageTrainer(
                 plan.inputs,
                 plan.methods,
@@ -304,5 +304,5 @@ def _train_stage(lineage: Lineage, plan: _Plan, world: World) -> None:
     with world.together():
         if world.leads:
             model.save_card(folder.path)  # [decoding] may have changed
-            no_trainer = f"it has no checkpoint to go on from. Its model is in {folder.path}"
-            console.print(f"{folder.name}: {trainer.outcome() if trainer else no_trainer}")
+            folder.mark_finished()
+            console.print(f"{folder.name}: {folder.outcome(plan.methods.stage)}")

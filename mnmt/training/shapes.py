@@ -74,10 +74,11 @@ class Shapes:
     def _fine(self, batch: Shape) -> Shape:
         """Rounded up a little, to sizes that suit tensor cores."""
         unit = 8 * max(1, self.batch_tokens // 512)
+        fitting = self.batch_tokens // max(1, batch.length)  # sentences. A few long ones must not be padded to 8
         return Shape(
             sources=tuple(round_up(rows, unit) for rows in batch.sources),
             targets=tuple(round_up(rows, unit) for rows in batch.targets),
-            sentences=round_up(batch.sentences, 8),
+            sentences=round_up(batch.sentences, 8 if fitting >= 8 else 1),
             length=round_up(batch.length, 8),
         )
 

@@ -89,6 +89,32 @@ class StageFolder:
         """Whether the stage has finished, and its checkpoint was removed to save space. It is then kept as it is."""
         return not (self.path / CHECKPOINT).exists() and self.has_finished()
 
+    def outcome(self, stage: Stage) -> str:
+        """How the stage ended, and which model it delivers."""
+        stored = self.header()
+        if stored is None:
+            return f"it has no checkpoint to go on from. Its model is in {self.path}"
+        progress = stored.progress
+        best_by = stage.validation.best_by
+        ending = f"finished at update {progress.update}"
+        if progress.update < stage.updates and progress.is_out_of_patience(stage):
+            ending = (
+                f"stopped early at update {progress.update} of {stage.updates}, since {progress.stale_validations} "
+                f"validations in a row found no better model (patience = {stage.patience})"
+            )
+        if best_by == "update":
+            return f"{ending}. Its last model is in {self.path}"
+        best = f"The best, at update {progress.best_update} with validation {best_by} {progress.best_score:.3f},"
+        if progress.best_update > 0:
+            return f"{ending}. {best} is in {self.path}"
+        latest = f" The latest trained one is in {self.latest.path}." if stage.keep_snapshots else ""
+        return (
+            f"{ending}. {best} is in {self.path}\n"
+            f"warning: no update of stage {self.name} improved the validation {best_by}, so its model is the "
+            f"one that it started from.{latest} In a new run, lower learning_rate, choose another figure with "
+            "validation.best_by, or set validation.keep_start = false."
+        )
+
     def check_whole(self) -> None:
         """Raises if the stage can neither go on nor count as finished, because files of it were removed."""
         stored = self.header()

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from mnmt import MnmtError
+from mnmt.criss import checks
 from mnmt.criss.record import Record
 from mnmt.model.folder import Model, weights_digest
 from mnmt.support import storage
@@ -115,8 +116,11 @@ def test_a_recipe_that_training_refuses_leaves_no_trace(text, unbroken, tmp_path
     assert weights_digest(out / "final") == weights_digest(unbroken / "final")
 
 
-def test_a_round_that_cannot_fit_names_its_keys_as_the_recipe_has_them(text, unbroken, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_round_that_cannot_fit_is_told_a_way_out_before_it_mines(text, tmp_path, monkeypatch, is_foreseen):
     check = capacity.check_stage_fits
+    if not is_foreseen:  # as where a method keeps more than can be known before it has its pairs
+        monkeypatch.setattr(checks, "check_rounds_fit", lambda *_: None)
 
     def with_room_for_half_a_batch(job, machine, *others, **options):
         half = dataclasses.replace(job, stage=job.stage.model_copy(update={"batch_tokens": 1024}))
@@ -124,8 +128,10 @@ def test_a_round_that_cannot_fit_names_its_keys_as_the_recipe_has_them(text, unb
 
     monkeypatch.setattr(capacity, "check_stage_fits", with_room_for_half_a_batch)
     monkeypatch.setattr(capacity, "_DOUBT", 0)
-    settings = ["stages={}", f"initial_model={unbroken / 'start'}", "criss.rounds=1", "training.batch_tokens=2048"]
-    with pytest.raises(MnmtError, match=r"(?s)--set criss\.training\.batch_tokens=1024.*--allow-changes") as refusal:
+    settings = ["criss.rounds=1", "criss.training.batch_tokens=2048"]
+    with pytest.raises(MnmtError, match=r"--set criss\.training\.batch_tokens=1024") as refusal:
         criss(text, tmp_path, *settings)
-    criss(text, tmp_path, *settings, *shlex.split(str(refusal.value).splitlines()[-2])[1::2], allow_changes=True)
+    assert (tmp_path / "round-1").exists() != is_foreseen
+    advised = shlex.split(str(refusal.value).splitlines()[1])[1::2]
+    criss(text, tmp_path, *settings, *advised, allow_changes="--allow-changes" in str(refusal.value))
     assert (tmp_path / "final" / "model.json").exists()

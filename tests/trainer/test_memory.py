@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 import weakref
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import emulated_graphs
 from mnmt import MnmtError
+from mnmt.data import prepared
 from mnmt.decoding.search import TorchEngine
 from mnmt.model.transformer import Backends, ModelSettings, Transformer
 from mnmt.support.world import World
@@ -24,6 +26,7 @@ from mnmt.training.chosen import Methods, RecipeStage
 from mnmt.training.examples import Example
 from mnmt.training.footprint import Job, Machine
 from mnmt.training.forward import forward
+from mnmt.training.shapes import Shape, Shapes
 from mnmt.training.update import Updater
 from output_layers import peak_memory
 from tiny import assert_same_run, train
@@ -227,7 +230,7 @@ def test_the_estimate_is_near_what_torch_allocates(monkeypatch, dtype, keys):
 
 def test_frozen_parts_need_less_memory():
     machine = Machine("cpu", 300 * 10**6)
-    with pytest.raises(MnmtError, match="or freeze a part"):
+    with pytest.raises(MnmtError, match="Or freeze a part"):
         capacity.check_model_fits(ModelSettings(), machine, [])
     capacity.check_model_fits(ModelSettings(), machine, ["encoder"])
 
@@ -264,25 +267,66 @@ def test_a_stage_that_is_only_just_too_large_is_warned_of_and_trains(corpus, tmp
     assert "warning: stages.tuned needs about 0.4 GiB" in capsys.readouterr().err
 
 
-def test_every_way_out_for_nllb_on_a_card_fits():
-    model = ModelSettings(width=1024, heads=16, ffn=4096, encoder_layers=12, decoder_layers=12)
-    stage = RecipeStage()
-    job = Job(model, 256_206, stage, list(Methods(stage).translating.passes.values()), torch.float16)
-    card = Machine("cuda", 11 * 2**30)
+@pytest.mark.parametrize(
+    ("layers", "ffn", "gib", "longest", "expected"),
+    [
+        (12, 4096, 11, 100, ["--trim", "freeze", "2 cards"]),
+        (24, 8192, 15.77, 100, ["2 cards.*freeze", "--trim.*4 cards", "16 cards"]),
+        (12, 4096, 12.5, 1024, ["max_length=254", "--trim", "freeze", "2 cards"]),
+    ],
+)
+def test_every_way_out_for_nllb_on_a_card_fits_and_keeps_the_updates_size(layers, ffn, gib, longest, expected):
+    model = ModelSettings(width=1024, heads=16, ffn=ffn, encoder_layers=layers, decoder_layers=layers)
+    job = Job(
+        model, 256_206, RecipeStage(), Methods(RecipeStage()).passes, torch.float16, longest=longest, translates=True
+    )
+    card = Machine("cuda", int(gib * 2**30))
     with pytest.raises(MnmtError, match=r"(?s)any one of these.*--allow-changes") as refusal:
         capacity.check_stage_fits(job, card, capacity.Choices("stages.tuned", ["embedding", "encoder"], True, True))
     ways = str(refusal.value).splitlines()[1:-1]
-    assert [next(word for word in ("--trim", "freeze", "cards") if word in way) for way in ways] == [
-        "--trim",
-        "freeze",
-        "cards",
-    ]
-    for way in ways:
-        keys = dict(re.findall(r"stages\.tuned\.(\w+)='?([^ ']+)", way))
-        stage = RecipeStage(**{key: json.loads(value) for key, value in keys.items()})
-        pieces = re.search(r"([\d,]+) pieces", way)
-        cards = re.search(r"(\d+) cards", way)
+    for way, pattern in zip(ways, expected, strict=True):
+        assert re.search(pattern, way)
+        keys = re.findall(r"stages\.tuned\.(\w+)=('.*'|\S+)", way)
+        stage = RecipeStage(**{key: json.loads(value.strip("'")) for key, value in keys})
+        pieces = number_in(way, r"([\d,]+) pieces", job.pieces)
+        cards = number_in(way, r"(\d+) cards", 1)
         advised = dataclasses.replace(
-            job, stage=stage, pieces=int(pieces[1].replace(",", "")) if pieces else job.pieces
+            job, stage=stage, pieces=pieces, longest=number_in(way, r"max_length=(\d+)", longest - 2) + 2
         )
-        assert footprint.footprint(advised, card._replace(ranks=int(cards[1]) if cards else 1)).total <= card.memory
+        assert footprint.footprint(advised, card._replace(ranks=cards)).total <= card.memory
+        assert stage.batch_tokens * stage.accumulate * cards == job.stage.batch_tokens
+
+
+def number_in(text, pattern, otherwise):
+    found = re.search(pattern, text)
+    return int(found[1].replace(",", "")) if found else otherwise
+
+
+def test_a_sentence_that_is_longer_than_a_batch_decides_the_estimate(corpus, tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(capacity, "check_stage_fits", lambda job, *_, **__: jobs.append(job))
+    monkeypatch.setattr(prepared, "_BLOCK", 7)
+    tune(None, corpus, tmp_path, "training.updates=1", "training.batch_tokens=4")
+    streams = prepared.PreparedData(tmp_path / "data").streams("train")
+    longest = max(len(side) for each in streams for index in range(len(each)) for side in each.pair(index)) + 2
+    (job,) = jobs
+    assert job.longest == longest
+
+    def work(batch_tokens):
+        stage = job.stage.model_copy(update={"batch_tokens": batch_tokens})
+        return footprint.footprint(dataclasses.replace(job, stage=stage, translates=False), Machine("cpu", 2**40)).work
+
+    assert work(longest) <= work(4) < work(2 * longest)
+
+
+def test_a_lone_sentence_is_not_padded_to_many():
+    lone = Shape(sources=(550,), targets=(550,), sentences=2, length=550)
+    assert Shapes([lone], batch_tokens=256).fit(lone) == Shape((552,), (552,), sentences=2, length=552)
+
+
+def test_a_finished_stage_needs_no_room_for_its_optimizer(corpus, tmp_path, unbroken, monkeypatch, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    monkeypatch.setattr(loop, "Updater", None)
+    train(corpus, run, "training.recompute=true")
+    assert capsys.readouterr().err.count("finished at update") == 2
+    assert_same_run(run, unbroken)
