@@ -74,10 +74,11 @@ def _as_outside_the_tests(monkeypatch):
 
 
 def assert_has_a_table_and_a_plot(page):
-    header, _, first = page.read_text(encoding="utf-8").split("in ms:\n\n")[1].splitlines()[:3]
+    method, table = page.read_text(encoding="utf-8").split(", in ms:\n\n")[:2]
+    header, _, first = table.splitlines()[:3]
     row = {name.strip(): cell for name, cell in zip(header.split("|"), first.split("|"), strict=True)}
     assert float(row["mnmt"]) > 0
-    assert "Spread" not in row  # of one round
+    assert ("Spread" in row) == method.endswith("interleaved rounds")  # one run has none
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
