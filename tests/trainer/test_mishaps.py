@@ -7,6 +7,7 @@ import itertools
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -357,6 +358,7 @@ def test_a_disk_that_others_fill_is_named_at_the_next_log_line(corpus, half_done
         pytest.raises(MnmtError, match=f"could not write .*{name}.*No space left.*intact"),
     ):
         train(corpus, out)
+    time.sleep(1)  # TensorBoard orders files by name: by the second, and then by a count in which 10 comes before 9
     train(corpus, out)
     assert_same_run(out, unbroken)
     events = EventAccumulator(str(out / "first" / "tensorboard")).Reload()
