@@ -175,7 +175,7 @@ def _spread(stage: Stage, ranks: int, cards: int) -> Stage:
 def _shortened(job: Job, machine: Machine, _: Choices) -> _Way | None:
     longest = _LEAST_BATCH[True]
     stage = cheapest_fit(dataclasses.replace(job, longest=min(job.longest, longest)), machine)
-    return stage and _Way(stage, [f"a new run with --set data.max_length={longest - ADDED_TOKENS}"])
+    return _Way(stage, [f"a new run with --set data.max_length={longest - ADDED_TOKENS}"]) if stage else None
 
 
 def _trimmed(job: Job, machine: Machine, choices: Choices) -> _Way | None:
@@ -186,7 +186,7 @@ def _trimmed(job: Job, machine: Machine, choices: Choices) -> _Way | None:
     fitting = sizes[: bisect.bisect(sizes, False, key=lambda pieces: fit(pieces) is None)]
     stage = fit(fitting[-1]) if fitting else None
     how = "`mnmt import --trim`" if choices.is_imported else "data.vocab_size"
-    return stage and _Way(stage, [f"a new run of at most {fitting[-1]:,} pieces, by {how}"])
+    return _Way(stage, [f"a new run of at most {fitting[-1]:,} pieces, by {how}"]) if stage else None
 
 
 def _frozen(job: Job, machine: Machine, choices: Choices) -> _Way | None:
