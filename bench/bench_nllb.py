@@ -46,7 +46,7 @@ def test_update(race, shrink, request, precision, recompute):
     race.benchmark.pedantic(one_round, rounds=race.rounds)
     times = {name: [turn["seconds"] for turn in taken] for name, taken in turns.items()}
     medians = {name: statistics.median(values) for name, values in times.items()}
-    job = Job(size.settings, size.vocab, stage, list(Methods(stage).translating.passes.values()), dtype)
+    job = Job(size.settings, size.vocab, stage, Methods(stage).passes, dtype)
     race.benchmark.extra_info.update(
         table=f"One CrossConST update of {layers} + {layers} layers, {size.vocab:,} pieces and {batch_tokens} tokens",
         case=f"{str(dtype)[6:]}{', recomputing' * recompute}",

@@ -23,7 +23,7 @@ SIZES = {
 def verdict(size: Size, machine: Machine) -> str:
     """The GiB that a card needs, and any settings that it needs for that."""
     default = Stage()
-    passes = list(Methods(default).translating.passes.values())
+    passes = Methods(default).passes
 
     def job(stage: Stage) -> Job:
         return Job(size.settings, size.vocab, stage, passes, torch.float16, translates=True)

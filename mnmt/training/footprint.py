@@ -13,6 +13,7 @@ import torch
 
 from mnmt.model.transformer import ModelSettings
 from mnmt.training.passes import Pass
+from mnmt.training.shapes import coarse_rows
 from mnmt.training.stage import Part, Stage
 from mnmt_kernels.loss.chunks import budget_for
 
@@ -85,8 +86,8 @@ def footprint(job: Job, machine: Machine) -> Footprint:
     optimizer = _FLOAT32 * sum(moments[part] * count for part, count in trained.items()) // machine.ranks
 
     rows = math.ceil(min(job.stage.batch_tokens, job.tokens))
-    if job.longest > job.stage.batch_tokens:  # as in shapes.py
-        rows = job.stage.batch_tokens << math.ceil(math.log2(job.longest / job.stage.batch_tokens))
+    if job.longest > job.stage.batch_tokens:
+        rows = coarse_rows(job.longest, job.stage.batch_tokens)
     logits = _logits(job, machine, rows)
     kept, passing = _activations(job, machine)
     work = rows * kept + max(rows * passing, logits)

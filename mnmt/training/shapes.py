@@ -84,9 +84,7 @@ class Shapes:
 
     def _coarse(self, batch: Shape) -> Shape:
         """One of a short ladder of shapes, on which every batch has a place. Nearly all have `batch_tokens` rows."""
-        most = max(*batch.sources, *batch.targets)
-        doublings = math.ceil(math.log2(most / self.batch_tokens))  # below 0 for a small batch
-        rows = math.ceil(self.batch_tokens * 2.0**doublings)
+        rows = coarse_rows(max(*batch.sources, *batch.targets), self.batch_tokens)
         targets = tuple(rows if own else 0 for own in batch.targets)  # a pass that does not decode has none
         shape = Shape(sources=(rows,) * len(batch.sources), targets=targets)
         if not batch.length:
@@ -95,6 +93,12 @@ class Shapes:
         # The batch was cut as if padded to over half this length, so one unit nearly always holds its sentences.
         unit = 2 * rows // length + 1
         return shape._replace(sentences=round_up(batch.sentences, unit), length=length)
+
+
+def coarse_rows(tokens: int, batch_tokens: int) -> int:
+    """The rows of the coarse shape that holds this many tokens."""
+    doublings = math.ceil(math.log2(tokens / batch_tokens))  # below 0 for a small batch
+    return math.ceil(batch_tokens * 2.0**doublings)
 
 
 def _holds(shapes: Sequence[Shape], batches: Sequence[Shape]) -> np.typing.NDArray[np.bool_]:
