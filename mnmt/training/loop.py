@@ -78,9 +78,8 @@ class StageTrainer:
         has_finished = self.progress.has_finished(self.stage)
         if not has_finished:
             self.world.lead(self.folder.mark_unfinished)
-        if has_new_settings or not has_finished:
-            with self.world.together():
-                startup.choose_backends(self.updater)
+        with self.world.together():
+            startup.choose_backends(self.updater)
         if has_new_settings:
             self._begin()
         if not has_finished:
