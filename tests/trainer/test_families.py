@@ -1,4 +1,4 @@
-"""Importing and exporting each family, against transformers on small random checkpoints."""
+"""Each family's import, and its way back, against transformers on small random checkpoints."""
 
 import functools
 import json
@@ -9,12 +9,21 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from beside_transformers import (
+    SPACED,
+    Theirs,
+    assert_same_logits,
+    assert_same_model,
+    german_and_english,
+    our_batch,
+    our_logits,
+    source_tag,
+)
 from safetensors.torch import load_file, save_file
 from small_checkpoints import NLLB_CODES, WRITERS, edit_json, learn
 from typer.testing import CliRunner
 
 import mnmt
-from manual import blocks, section
 from mnmt import MnmtError, Translator
 from mnmt.cli.main import app
 from mnmt.conversion.ctranslate import export
@@ -27,9 +36,8 @@ from mnmt.data.text import read_lines, write_lines
 from mnmt.data.vocabulary import NO_TAG, Vocabulary
 from mnmt.data.vocabulary_extras import model_proto, storable
 from mnmt.mining.embedding.encoders import load_encoder
-from mnmt.model.folder import Card, DecodingSettings, Model
+from mnmt.model.folder import Model
 from mnmt.model.tags import decoder_prefix, tagged_source, tags_source
-from mnmt.model.transformer import ModelSettings
 from mnmt.training.batch import BatchText
 from mnmt.training.chosen import Methods
 from mnmt.training.examples import Example
@@ -40,61 +48,8 @@ from oracle import assert_near, textbook
 from tiny import RECIPE, log
 
 CPU = torch.device("cpu")
-ODD = ["Ｆｕｌｌ ﬁne½  two spaces", "unknown 龘龘 ☃ signs", "e\u0301 Ünï"]
-SPACED = ["no\u00a0break\u3000wide\x85next\x1funit\ttab"]  # sentencepiece's rules take only some of these for spaces
 SHAPELESS = RECIPE[: RECIPE.index("[model]")] + RECIPE[RECIPE.index("[training]") :]
-#: What each tokenizer calls German and English.
-CODES = {
-    "MBartTokenizer": {"de": "de_DE", "en": "en_XX"},
-    "MBart50Tokenizer": {"de": "de_DE", "en": "en_XX"},
-    "NllbTokenizer": {"de": "deu_Latn", "en": "eng_Latn"},
-    "M2M100Tokenizer": {"de": "de", "en": "en"},
-}
 every_family = pytest.mark.parametrize("family", WRITERS)
-
-
-class Theirs:
-    """A checkpoint in transformers, used as its documentation says to translate into English."""
-
-    def __init__(self, folder):
-        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.codes = CODES.get(type(self.tokenizer).__name__)
-
-    def batch(self, sources, targets=None, source="de"):
-        if self.codes:
-            self.tokenizer.tgt_lang = self.codes["en"]
-            self.tokenizer.src_lang = self.codes[source]
-        else:
-            tag = "".join(code for code in self.tokenizer.supported_language_codes if code.startswith(">>en"))
-            sources = [f"{tag} {line}" for line in sources]
-        return self.tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
-
-    def logits(self, sources, targets, source="de"):
-        """At the tokens of `y </s>`, and those tokens."""
-        batch = self.batch(sources, targets, source)
-        counted = batch.labels != self.tokenizer.pad_token_id
-        if self.codes:
-            counted &= batch.labels != self.english_tag()
-        return self.model(**batch).logits[counted], batch.labels[counted]
-
-    def english_tag(self):
-        code = self.codes["en"]
-        return self.tokenizer.convert_tokens_to_ids("__en__" if code == "en" else code)
-
-    def greedy(self, line, longest, **options):
-        """With mnmt's limit on the length, and its rule that a translation is never empty."""
-        batch = self.batch([line])
-        limit = min(3 * len(self.tokenizer.tokenize(line)) + 10, longest)
-        start = [self.model.config.decoder_start_token_id]
-        if self.codes:
-            start = [] if type(self.tokenizer) is transformers.MBartTokenizer else [self.tokenizer.eos_token_id]
-            start.append(self.english_tag())
-        options |= {"decoder_input_ids": torch.tensor([start]), "decoder_start_token_id": start[0]}
-        (output,) = self.model.generate(
-            **batch, num_beams=1, min_new_tokens=1, max_new_tokens=limit, forced_eos_token_id=None, **options
-        )
-        return " ".join(self.tokenizer.decode(output[len(start) :], skip_special_tokens=True).split())
 
 
 @pytest.fixture(scope="module")
@@ -134,44 +89,7 @@ def copy(checkpoint, tmp_path):
 
 @pytest.fixture(scope="module")
 def text(corpus):
-    """German lines, and their English."""
-    return [list(read_lines(corpus / f"test.{language}"))[:6] + ODD for language in ("de", "en")]
-
-
-def source_tag(vocabulary, language):
-    return vocabulary.tag(language if vocabulary.knows(language) else "en")
-
-
-def our_batch(model, sources, targets, stage):
-    vocabulary = model.vocabulary
-    pairs = zip(vocabulary.encode(sources), vocabulary.encode(targets, target=True), strict=True)
-    examples = [Example(source_tag(vocabulary, "de"), vocabulary.tag("en"), x, y) for x, y in pairs]
-    passes = BatchText(examples, Methods(stage).translating, model.card.model.tags)
-    return passes.batch(passes.least_shape(0), normalizer=1)
-
-
-def our_logits(folder, sources, targets):
-    model = Model.load(folder)
-    (group,) = our_batch(model, sources, targets, Stage()).joint_passes
-    counted = group.target >= 0
-    return model.network.logits(model.network(group.source, group.previous)[counted]), group.target[counted]
-
-
-def assert_same_logits(folder, theirs, sources, targets, order=None):
-    """`order` has our row for each of their ids."""
-    order = torch.tensor(order or Vocabulary.load(folder).their_order())
-    ours, target = our_logits(folder, sources, targets)
-    wanted, labels = theirs.logits(sources, targets)
-    assert target.tolist() == order[labels].tolist()
-    assert_near(ours[:, order], wanted.double(), 1e-5)
-
-
-def assert_same_model(first, second):
-    assert first.card == second.card
-    assert first.vocabulary.pieces == second.vocabulary.pieces
-    assert first.vocabulary.languages == second.vocabulary.languages
-    assert first.vocabulary.never_output() == second.vocabulary.never_output()
-    assert all(map(torch.equal, first.network.parameters(), second.network.parameters()))
+    return german_and_english(corpus)
 
 
 @every_family
@@ -613,77 +531,3 @@ def test_nllbs_tags_have_their_rows_with_a_sentencepiece_model_alone(copy, impor
     settings = {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": listed}
     (copy / "tokenizer_config.json").write_text(json.dumps(settings))
     assert_same_model(import_model(str(copy), tmp_path / "ours"), Model.load(imported))
-
-
-def own_model(origin, folder, **settings):
-    """A random one, with the vocabulary that is in the folder `origin`."""
-    shape = ModelSettings(width=16, heads=2, ffn=24, encoder_layers=2, decoder_layers=1, **settings)
-    card = Card(model=shape, max_length=60, directions=["de-en"], decoding=DecodingSettings(length_penalty=0.6))
-    torch.manual_seed(0)
-    model = Model.new(card, Vocabulary.load(origin))
-    with torch.no_grad():
-        for parameter in model.network.parameters():
-            parameter += 0.3 * torch.randn_like(parameter)
-    model.save(folder)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("settings", "model_type", "is_the_same"),
-    [
-        ({}, "pegasus", True),
-        ({"norm": "post", "activation": "swish", "output_bias": True}, "marian", True),
-        ({"norm": "post", "learned_positions": 62, "tags": "marian"}, "marian", True),
-        ({"embedding_norm": True, "learned_positions": 62, "scale_embedding": False}, "mbart", True),
-        ({"sinusoids": "fairseq", "activation": "gelu"}, "pegasus", False),  # it comes back with a table
-    ],
-)
-def test_our_own_models_go_out_as_the_family_that_fits(trained, text, tmp_path, settings, model_type, is_the_same):
-    model = own_model(trained / "first", tmp_path / "ours", **settings)
-    export_model(tmp_path / "ours", tmp_path / "theirs")
-    theirs = Theirs(tmp_path / "theirs")
-    assert theirs.model.config.model_type == model_type
-    assert_same_logits(tmp_path / "ours", theirs, text[0] + SPACED, text[1] + SPACED)
-    again = import_model(str(tmp_path / "theirs"), tmp_path / "again")
-    assert_same_logits(tmp_path / "again", theirs, *text)
-    if is_the_same:
-        assert_same_model(again, model)
-
-
-def test_the_manuals_export_translates_as_it_does_here(trained, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    result = CliRunner().invoke(app, ["export", str(trained / "first"), "--format=transformers", "--out=exported"])
-    assert result.exit_code == 0
-    assert not list(tmp_path.rglob("*.py"))
-    (code,) = blocks(section("docs/finetuning.md", "Importing"), "python")
-    names = {}
-    exec(code, names)
-    translator = Translator.load(trained / "first", device="cpu")
-    assert names["translations"] == translator.translate(["Der Hund sieht den König."], to="en", beam=1, max_output=40)
-
-
-def test_a_lossless_vocabulary_stays_so_in_transformers(corpus, text, tmp_path):
-    mnmt.prepare(parse_recipe(RECIPE, [f"data.folder={corpus}"], "tiny.toml"), tmp_path / "run")
-    model = own_model(tmp_path / "run/data", tmp_path / "ours")
-    assert model.vocabulary.is_lossless
-    export_model(tmp_path / "ours", tmp_path / "theirs")
-    theirs = Theirs(tmp_path / "theirs")
-    assert_same_logits(tmp_path / "ours", theirs, text[0] + SPACED, text[1] + SPACED)
-    line = "Ｆｕｌｌ no\u00a0break 龘 ☃ ."
-    assert theirs.tokenizer.decode(theirs.batch([line]).input_ids[0], skip_special_tokens=True) == line
-    assert_same_model(import_model(str(tmp_path / "theirs"), tmp_path / "again"), model)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"norm": "post", "embedding_norm": True}, "Marian cannot have model.embedding_norm = True"),
-        ({"tags": "mbart25"}, "Pegasus cannot have model.tags = mbart25"),
-        ({"dispos": 1}, "has model.dispos = 1, which no model of transformers has"),
-    ],
-)
-def test_what_cannot_be_exported_is_named(trained, tmp_path, settings, message):
-    own_model(trained / "first", tmp_path / "ours", **settings)
-    with pytest.raises(MnmtError, match=message):
-        export_model(tmp_path / "ours", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
